@@ -1,1 +1,24 @@
-//! Protocol.
+//! The gRPC protocol of the Apogee message broker.
+//!
+//! [`v1`] is generated from the `.proto` files. Fields of type `Batch` appear there as raw bytes,
+//! which [`batch`] writes and walks, and [`MessageView`] reads, all without allocating.
+
+pub mod batch;
+mod error;
+mod view;
+
+pub use view::{Malformed, MessageView};
+
+/// The package `apogee.v1`.
+#[allow(clippy::large_enum_variant, clippy::doc_markdown)]
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/apogee.v1.rs"));
+}
+
+/// The encoded `FileDescriptorSet` of [`v1`], for server reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The id of a message: the producer's own if it gave one, else the message's number in decimal.
+pub fn message_id(own: &str, number: u64) -> std::borrow::Cow<'_, str> {
+    if own.is_empty() { number.to_string().into() } else { own.into() }
+}

@@ -1,0 +1,56 @@
+//! How an [`Error`] travels as a gRPC status, and back.
+
+use std::fmt;
+
+use tonic::{Code, Status, metadata::MetadataValue};
+
+use crate::v1::{Error, ErrorCode};
+
+const TRAILER: &str = "apogee-error";
+
+impl Error {
+    /// An error with a code for programs and a message for people.
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self { code: code.into(), message: message.into() }
+    }
+
+    /// The broker's error in `status`, or `None` if the status came from the transport.
+    pub fn from_status(status: &Status) -> Option<Self> {
+        let name = status.metadata().get(TRAILER)?.to_str().ok()?;
+        Some(Self::new(ErrorCode::from_str_name(name).unwrap_or_default(), status.message()))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        use ErrorCode::*;
+        let name = error.code().as_str_name();
+        let code = match error.code() {
+            InvalidArgument | InvalidName | MalformedBatch | InvalidMessage | TooLarge
+            | UnknownReceipt | InvalidFilter | DelayTooLong | DelayWithOrderKey
+            | DelayInTransaction => Code::InvalidArgument,
+            LeaseLost | GroupConflict | SequenceConflict | DecisionConflict | AlreadyDue => {
+                Code::FailedPrecondition
+            }
+            NotFound => Code::NotFound,
+            AlreadyExists => Code::AlreadyExists,
+            LimitReached => Code::ResourceExhausted,
+            OffsetOutOfRange => Code::OutOfRange,
+            Moved => Code::Aborted,
+            Unavailable => Code::Unavailable,
+            Storage => Code::DataLoss,
+            Unspecified => Code::Unknown,
+        };
+        let mut status = Status::new(code, error.message);
+        status.metadata_mut().insert(TRAILER, MetadataValue::from_static(name));
+        status
+    }
+}
