@@ -1,0 +1,5 @@
+//! End-to-end tests: the real `apogee` binary, driven by real clients.
+//!
+//! They form one test binary, so that the SDK and its dependencies are linked once.
+
+pub mod harness;
