@@ -1,7 +1,40 @@
-//! The storage of Apogee.
+//! The storage of Apogee: one commit log, indexes that point into it, and checkpoints.
+//!
+//! An entry passes through [`Writer::append`], [`Flusher::flush`] and [`Store::publish`], and only
+//! then can it be read. The truth is the last checkpoint plus the log; an index that is lost or
+//! damaged is rebuilt from the log. All file access passes through [`Disk`].
+//!
+//! `docs/storage-format.md` gives the bytes and what is assumed of the disk.
 
+#[cfg(target_endian = "big")]
+compile_error!("records are stored in their little-endian memory layout");
+
+mod buffer;
+mod checkpoint;
+mod disk;
+mod document;
 mod entry;
+mod error;
+mod folder;
 mod ids;
+mod index;
+mod log;
+mod options;
+mod recovery;
+mod store;
 
+pub use checkpoint::Cut;
+#[cfg(feature = "faulty")]
+pub use disk::faulty::{FaultyDisk, Stall};
+pub use disk::{Access, Disk, DiskFile, FileDisk, Mapping};
 pub use entry::{Entry, Payload, Posting, Run, Span, StoredRun};
+pub use error::StoreError;
 pub use ids::{LogId, LogIndex, MessageNumber, QueueId, Timestamp, TopicId};
+pub use index::{Describe, Description};
+pub use log::{Flushed, Flusher, Usage, Writer};
+pub use options::{FlushMode, Options};
+pub use recovery::{Opened, Replay, open};
+pub use store::Store;
+
+/// The version that every file carries.
+const FORMAT_VERSION: u32 = 1;

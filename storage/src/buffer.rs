@@ -1,0 +1,67 @@
+//! Page-aligned buffers, as direct reads and writes need them.
+//!
+//! Fresh memory costs a fault for each page, which is more than the copy that fills it. So a
+//! dropped buffer returns to its pool, which keeps a bounded amount.
+
+use std::alloc::{Layout, handle_alloc_error};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use memmap2::MmapMut;
+use parking_lot::Mutex;
+
+const SMALLEST_BYTES: usize = 128 << 10;
+const SPARE_BYTES_MAX: usize = 16 << 20;
+
+#[derive(Debug, Default)]
+pub(crate) struct Pool {
+    spares: Mutex<VecDeque<MmapMut>>,
+}
+
+impl Pool {
+    /// A buffer of at least `bytes`, which holds whatever its last user left.
+    pub fn take(self: &Arc<Pool>, bytes: usize) -> Buffer {
+        let wanted = bytes.max(SMALLEST_BYTES);
+        let wanted = wanted.next_multiple_of(wanted.next_power_of_two() / 8);
+        let mut spares = self.spares.lock();
+        let fitting = spares.iter().rposition(|spare| (wanted..wanted * 2).contains(&spare.len()));
+        let spare = fitting.and_then(|at| spares.remove(at));
+        drop(spares);
+        Buffer { memory: Some(spare.unwrap_or_else(|| zeroed(wanted))), pool: self.clone() }
+    }
+}
+
+/// Aligned zeros, which take no memory until they are written to.
+pub(crate) fn zeroed(bytes: usize) -> MmapMut {
+    MmapMut::map_anon(bytes).unwrap_or_else(|_| {
+        handle_alloc_error(Layout::array::<u8>(bytes).expect("a buffer fits the address space"))
+    })
+}
+
+#[derive(Debug)]
+pub(crate) struct Buffer {
+    memory: Option<MmapMut>,
+    pool: Arc<Pool>,
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self.memory.as_deref().unwrap_or_default()
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.memory.as_deref_mut().unwrap_or_default()
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let mut spares = self.pool.spares.lock();
+        spares.extend(self.memory.take().filter(|memory| memory.len() <= SPARE_BYTES_MAX));
+        while spares.iter().map(|spare| spare.len()).sum::<usize>() > SPARE_BYTES_MAX {
+            spares.pop_front();
+        }
+    }
+}

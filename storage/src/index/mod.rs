@@ -1,0 +1,171 @@
+//! The index: where each run lies, its tags and order keys, and which messages are filed under a key.
+//!
+//! Invariant: the chunks cover the published log in order, each entry exactly once, and no chunk
+//! spans two segments. The oldest are files, then come frozen ones in memory, then the open one.
+//! Everything here derives from the log, so a chunk that is lost or damaged is built again.
+//!
+//! One lock guards the list of chunks. Nobody touches the disk while holding it.
+
+mod file;
+mod memory;
+mod pages;
+mod part;
+mod query;
+mod upkeep;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::{ReentrantMutex, RwLock};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub use memory::{Describe, Description};
+pub(crate) use part::{Need, Row, Seek};
+pub(crate) use query::HeldPart;
+
+use crate::Entry;
+use crate::folder::{Folder, INDEX};
+use crate::log::segment::SegmentId;
+use crate::log::{Place, Tip};
+use file::FileChunk;
+use memory::MemoryChunk;
+use pages::Residency;
+
+/// A topic and one of its queues.
+pub(crate) type QueueKey = (u32, u32);
+
+/// The frames that a chunk covers.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub(crate) struct Extent {
+    #[prost(message, required, tag = "1")]
+    pub segment: SegmentId,
+    #[prost(uint64, tag = "2")]
+    pub start: u64,
+    #[prost(uint64, tag = "3")]
+    pub end: u64,
+    /// The tip of the log before the first of them.
+    #[prost(message, required, tag = "4")]
+    pub before: Tip,
+}
+
+impl Extent {
+    pub fn name(&self) -> String {
+        let Extent { segment: SegmentId { sequence, generation, .. }, start, end, .. } = self;
+        format!("{sequence:010}-{generation}-{start:010}-{end:010}{INDEX}")
+    }
+}
+
+/// A posting as it is stored. Records sort by their fields in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+struct Filed {
+    topic: u32,
+    key: u64,
+    queue: u32,
+    offset: u64,
+}
+
+impl Filed {
+    fn new(topic: u32, key: u64, queue: u32, offset: u64) -> Filed {
+        Filed { topic, key, queue, offset }
+    }
+}
+
+/// Every frame starts less than this far after a landmark.
+const LANDMARK_GAP_BYTES: u64 = 64 << 10;
+
+/// A line of the sparse map from log index and message number to position.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Landmark {
+    index: u64,
+    /// Messages before this frame have lower numbers, and all others do not.
+    number: u64,
+    position: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Index {
+    folder: Folder,
+    describe: Describe,
+    /// The size at which a chunk in memory should become a file.
+    chunk_bytes: usize,
+    chunks: RwLock<Chunks>,
+    residency: Arc<Residency>,
+    /// Held while index files are made or removed. A merge may find damage and rebuild within it.
+    upkeep: ReentrantMutex<()>,
+}
+
+#[derive(Debug, Default)]
+struct Chunks {
+    files: Arc<Vec<Arc<FileChunk>>>,
+    /// The chunk that last became a file, kept so that readers near the tail stay off the disk.
+    retired: Option<Arc<MemoryChunk>>,
+    frozen: VecDeque<Arc<MemoryChunk>>,
+    open: Option<MemoryChunk>,
+    tip: Tip,
+    since_cut: Growth,
+}
+
+impl Chunks {
+    fn freeze(&mut self) {
+        self.frozen.extend(self.open.take().map(Arc::new));
+    }
+
+    /// The chunks that have no file yet, oldest first.
+    fn unwritten(&self) -> impl DoubleEndedIterator<Item = &MemoryChunk> {
+        self.frozen.iter().map(Arc::as_ref).chain(&self.open)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Growth {
+    pub log_bytes: u64,
+    pub heap_bytes: usize,
+}
+
+impl Index {
+    /// An index of nothing, for a log that goes on after `tip`.
+    pub fn new(folder: Folder, describe: Describe, chunk_bytes: usize, tip: Tip) -> Index {
+        Index {
+            folder,
+            describe,
+            chunk_bytes,
+            chunks: RwLock::new(Chunks { tip, ..Chunks::default() }),
+            residency: Arc::default(),
+            upkeep: ReentrantMutex::new(()),
+        }
+    }
+
+    /// Indexes the next entry, or says why it cannot be the next.
+    pub fn add(&self, entry: &Entry, place: Place) -> Result<(), &'static str> {
+        let chunks = &mut *self.chunks.write();
+        let before = chunks.tip;
+        chunks.tip = before.after(entry)?;
+        if chunks.open.as_ref().is_some_and(|open| open.extent.segment != place.segment) {
+            chunks.freeze();
+        }
+        let open = chunks.open.get_or_insert_with(|| MemoryChunk::new(place, before));
+        let heap_before = open.heap_bytes;
+        open.add(entry, place, before, self.describe);
+        chunks.since_cut.heap_bytes += open.heap_bytes - heap_before;
+        chunks.since_cut.log_bytes += place.length();
+        Ok(())
+    }
+
+    pub fn tip(&self) -> Tip {
+        self.chunks.read().tip
+    }
+
+    pub fn since_cut(&self) -> Growth {
+        self.chunks.read().since_cut
+    }
+
+    /// Ends the open chunk, and says where.
+    pub fn cut(&self) -> Tip {
+        let mut chunks = self.chunks.write();
+        chunks.freeze();
+        chunks.since_cut = Growth::default();
+        chunks.tip
+    }
+}

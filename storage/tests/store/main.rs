@@ -1,0 +1,9 @@
+//! The store as its caller sees it, on a faulty disk and on real files.
+
+mod crashes;
+mod damage;
+mod failures;
+mod files;
+mod model;
+mod queries;
+mod rig;
