@@ -1,0 +1,161 @@
+//! The client: one handle to everything that shares a connection.
+
+use std::{sync::Arc, time::Duration};
+
+use tonic::transport::Channel;
+
+use crate::{
+    IntoBatch, Message, Pending, PendingBatch, Result, Sent, SentBatch, Start,
+    connection::{Connection, DECODE_LIMIT_BYTES, Route},
+    proto::{self, admin_client::AdminClient},
+    send::Sender,
+    subscription::Subscriptions,
+    transaction::Decider,
+};
+
+/// The generated client of the `Admin` service.
+pub type Admin = AdminClient<Channel>;
+
+/// Connects to `"HOST:PORT"`, or to the first that answers of several separated by commas.
+pub async fn connect(addresses: impl Into<String>) -> Result<Client> {
+    Client::builder(addresses).connect().await
+}
+
+/// The settings of a [`Client`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ClientBuilder {
+    addresses: String,
+    name: String,
+    timeout: Duration,
+}
+
+impl ClientBuilder {
+    /// Names this client to operators, in a group's list of members.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// How long a send or another call keeps trying. 30 seconds by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Tries each address once, and fails if no broker answers.
+    pub async fn connect(self) -> Result<Client> {
+        let connection = Arc::new(Connection::new(&self.addresses, self.name, self.timeout)?);
+        let description = connection.find_broker().await?;
+        Ok(Client(Arc::new(Parts {
+            sender: Sender::start(connection.clone(), &description),
+            decider: Decider::start(connection.clone()),
+            subscriptions: Subscriptions::default(),
+            description,
+            connection,
+        })))
+    }
+}
+
+/// A connection to a broker. Clones share it, and their overlapping sends travel together.
+///
+/// When the last clone is dropped, queued sends still go out for as long as the runtime runs. Call
+/// [`close`](Self::close) before the program ends.
+#[derive(Clone, Debug)]
+pub struct Client(pub(crate) Arc<Parts>);
+
+#[derive(Debug)]
+pub(crate) struct Parts {
+    pub connection: Arc<Connection>,
+    pub sender: Sender,
+    pub decider: Decider,
+    pub subscriptions: Subscriptions,
+    description: proto::DescribeResponse,
+}
+
+impl Client {
+    /// Begins a client with settings of its own. See [`connect`] for `addresses`.
+    pub fn builder(addresses: impl Into<String>) -> ClientBuilder {
+        ClientBuilder {
+            addresses: addresses.into(),
+            name: format!("rust-{}", std::process::id()),
+            timeout: Duration::from_secs(30),
+        }
+    }
+
+    /// The broker's version and limits, as they were when the client connected.
+    pub fn description(&self) -> &proto::DescribeResponse {
+        &self.0.description
+    }
+
+    /// Sends a message, and returns once the broker has confirmed it.
+    ///
+    /// Dropping the future does not call back a message that is already queued.
+    pub async fn send(&self, topic: &str, message: impl Into<Message>) -> Result<Sent> {
+        self.submit(topic, message).await?.await
+    }
+
+    /// Queues a message, waiting only for room in the send buffer. Await the [`Pending`] for the
+    /// broker's answer. Messages for one queue are stored in the order they were submitted.
+    pub async fn submit(&self, topic: &str, message: impl Into<Message>) -> Result<Pending> {
+        self.0.sender.submit(topic, None, message.into()).await
+    }
+
+    /// Queues a message and forgets it. It is retried like any other; a failure is logged, and
+    /// reported by the next [`flush`](Self::flush).
+    pub async fn send_one_way(&self, topic: &str, message: impl Into<Message>) -> Result<()> {
+        self.0.sender.submit_one_way(topic, message.into()).await
+    }
+
+    /// Sends messages in one request: all are stored, or none.
+    pub async fn send_batch(&self, topic: &str, messages: impl IntoBatch) -> Result<SentBatch> {
+        self.submit_batch(topic, messages).await?.await
+    }
+
+    /// Queues a batch as [`submit`](Self::submit) queues a message.
+    pub async fn submit_batch(
+        &self,
+        topic: &str,
+        messages: impl IntoBatch,
+    ) -> Result<PendingBatch> {
+        self.0.sender.submit_batch(topic, messages.into_batch()).await
+    }
+
+    /// Waits until everything queued so far is answered. Fails if a one-way send has failed since
+    /// the last flush.
+    pub async fn flush(&self) -> Result<()> {
+        self.0.sender.flush().await
+    }
+
+    /// Moves a group on one topic. Its subscriptions carry on from there by themselves.
+    pub async fn seek(&self, topic: &str, group: &str, to: Start) -> Result<()> {
+        let attempt = |route| async move {
+            let (topic, group, to) = (topic.into(), group.into(), Some(to.into()));
+            let request = proto::SeekRequest { topic, group, to, ..Default::default() };
+            self.admin_at(route).seek(request).await?;
+            Ok(())
+        };
+        self.0.connection.retry(Duration::ZERO, attempt).await
+    }
+
+    /// The `Admin` service at the address in use. Its calls are not retried.
+    pub fn admin(&self) -> Admin {
+        self.admin_at(self.0.connection.route())
+    }
+
+    /// The generated client of the `Broker` service, for its unary calls. They are not retried.
+    pub fn broker(&self) -> proto::broker_client::BrokerClient<Channel> {
+        self.0.connection.broker(self.0.connection.route())
+    }
+
+    fn admin_at(&self, route: Route) -> Admin {
+        Admin::new(self.0.connection.channel(route)).max_decoding_message_size(DECODE_LIMIT_BYTES)
+    }
+
+    /// Waits for queued sends and acks, for at most the timeout, then ends this client and its
+    /// clones, subscriptions and readers. Failures are logged; flush first to have them returned.
+    pub async fn close(&self) {
+        tokio::join!(self.0.sender.close(), self.0.subscriptions.close());
+        self.0.connection.close();
+    }
+}
