@@ -1,0 +1,141 @@
+"""Apogee, loaded by `apogee bench`, `send` and `consume`. Each workload gets a new broker."""
+
+import base64
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from .meter import Meter, idle_row, timed_phases
+from .model import Plan, Row, expect_count
+from .process import LOOPBACK, Child, output_of, start
+
+COUNTS = {
+    "lone": 20_000,
+    "many": 600_000,
+    "bulk": 3_000_000,
+    "small": 15_000_000,
+    "async": 2_000_000,
+    "read": 2_000_000,
+    "drain": 2_000_000,
+    "command-line": 1_000_000,
+    "empty": 0,
+    "backlog": 4_000_000,
+    "keyed": 100_000,
+    "drain-keyed": 2_000_000,
+    "keyed-empty": 1_000_000,
+    "stuck-key": 100_000,
+    "tag": 2_000_000,
+    "sql": 2_000_000,
+    "timers": 50_000,
+    "transactions": 200_000,
+}
+WORKLOADS = list(COUNTS)
+# What waits in the broker besides the messages that are timed.
+BACKLOGS = {"stuck-key": 1_000_000, "timers": 10_000_000}
+VARIANTS = {"async": ["bulk"], "keyed-empty": ["keyed", "--handler=0s"]}
+TOPIC = "bench"
+
+
+def run(plan: Plan) -> Iterator[Row]:
+    for workload, count in plan.counts(COUNTS).items():
+        with tempfile.TemporaryDirectory(dir=plan.data) as name:
+            if workload == "backlog":
+                yield _backlog(plan.home, Path(name), count)
+            else:
+                yield from _on_one_broker(plan, Path(name), workload, count)
+        os.sync()
+
+
+@dataclass(frozen=True)
+class _Server:
+    child: Child
+    binary: Path
+    address: str
+    ready_seconds: float
+
+    def command(self, *words: str) -> list[str]:
+        return [str(self.binary), *words, "--server", self.address]
+
+    def bench(self, workload: str, count: int, *options: str) -> list[Row]:
+        """The command checks every message itself, and fails on a mismatch."""
+        words = ["bench", workload, f"--count={count}", "--json", "--step", *options]
+        with start(self.command(*words)) as load:
+            return list(timed_phases("apogee", self.child, load))
+
+    def info(self, noun: str) -> dict[str, Any]:
+        return dict(json.loads(output_of(self.command(noun, "info", TOPIC, "--json"))))
+
+
+@contextmanager
+def _serve(binary: Path, folder: Path, flush: str = "sync") -> Iterator[_Server]:
+    options = ["--data", str(folder / "data"), "--grpc", f"{LOOPBACK}:0", "--flush", flush]
+    began = time.perf_counter()
+    with start([binary, "serve", *options]) as child:
+        ready = child.read_line()
+        ready_seconds = time.perf_counter() - began
+        if not ready.startswith("ready grpc="):
+            raise child.failure("did not say that it is ready", ready)
+        child.require_loopback()
+        yield _Server(child, binary, ready.split()[1].removeprefix("grpc="), ready_seconds)
+
+
+def _on_one_broker(plan: Plan, folder: Path, workload: str, count: int) -> list[Row]:
+    with _serve(plan.home, folder, "async" if workload == "async" else "sync") as server:
+        if workload == "empty":
+            return [idle_row("apogee", server.child, server.ready_seconds)]
+        if workload == "command-line":
+            return [_send_lines(server, folder, count), _consume(server, count)]
+        if workload in VARIANTS:
+            base, *options = VARIANTS[workload]
+            return [replace(row, workload=workload) for row in server.bench(base, count, *options)]
+        if workload in BACKLOGS:
+            return server.bench(workload, count, f"--backlog={plan.scaled(BACKLOGS[workload])}")
+        return server.bench(workload, count)
+
+
+def _send_lines(server: _Server, folder: Path, count: int) -> Row:
+    thousand = b"".join(base64.b64encode(os.urandom(768)) + b"\n" for _ in range(1000))
+    with tempfile.TemporaryFile(dir=folder) as lines:
+        lines.writelines(thousand for _ in range(count // 1000))
+        lines.seek(0)
+        os.fsync(lines)
+        began = time.perf_counter()
+        command = server.command("send", TOPIC, "--lines")
+        with Meter(server.child.pid) as meter, start(command, stdin=lines, stdout=None) as send:
+            send.finish()
+        rate = count / (time.perf_counter() - began)
+    expect_count("Apogee topic after send --lines", server.info("topic")["messages"], count)
+    return meter.row("apogee", "send-lines", messages=count, rate=rate, sent_bytes=count * 1024)
+
+
+def _consume(server: _Server, count: int) -> Row:
+    """The command ends only when it has printed `count` messages."""
+    look = server.command("consume", TOPIC, f"--count={count}")
+    with start(look, stdout=subprocess.DEVNULL) as untimed:
+        untimed.finish()
+    began = time.perf_counter()
+    command = [*look, "--group", TOPIC]
+    with Meter(server.child.pid) as meter, start(command, stdout=subprocess.DEVNULL) as consume:
+        consume.finish()
+    rate = count / (time.perf_counter() - began)
+    (subscription,) = server.info("group")["subscriptions"]
+    expect_count("Apogee group's lag after consume", subscription["lag"], 0)
+    return meter.row("apogee", "consume", messages=count, rate=rate)
+
+
+def _backlog(binary: Path, folder: Path, count: int) -> Row:
+    """The heap is the higher of that while filling and that after the restart."""
+    with _serve(binary, folder) as server:
+        (filled,) = server.bench("fill", count, "--topic", TOPIC)
+    # Leaving the block was a kill -9.
+    with _serve(binary, folder) as server:
+        row = idle_row("apogee", server.child, server.ready_seconds, "backlog")
+        expect_count("Apogee topic after a kill", server.info("topic")["messages"], count)
+    return replace(row, heap_mib=max(row.heap_mib or 0, filled.heap_mib or 0))

@@ -1,0 +1,126 @@
+"""What a broker's process costs while a phase is timed, as Linux accounts for it.
+
+Our load generators print `{"phase": "start"}` and `{"phase": "end"}` around a timed phase and wait
+for a line after each, so that filling, checking and cleaning up are never charged to it. A line
+with the phase's figures follows.
+"""
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from .model import MIB, Row
+from .process import Child
+
+SAMPLE_SECONDS = 0.05
+
+
+class Meter:
+    """CPU, device writes and peak memory of one process over a `with` block."""
+
+    def __init__(self, pid: int) -> None:
+        self._folder = Path(f"/proc/{pid}")
+        self._stop = threading.Event()
+        self._sampler = threading.Thread(target=self._sample_until_stopped, daemon=True)
+        self._cpu_seconds = 0.0
+        self._device_bytes = 0
+        self.heap_mib = 0.0
+        self.resident_mib = 0.0
+
+    def __enter__(self) -> Self:
+        self._cpu_seconds = -self._total_cpu_seconds()
+        self._device_bytes = -self._number("io", "write_bytes")
+        self._sampler.start()
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._stop.set()
+        self._sampler.join()
+        if failure is None:
+            self._cpu_seconds += self._total_cpu_seconds()
+            self._device_bytes += self._number("io", "write_bytes")
+            self.sample()
+
+    def sample(self) -> None:
+        self.heap_mib = max(self.heap_mib, self._number("status", "RssAnon") * 1024 / MIB)
+        self.resident_mib = max(self.resident_mib, self._number("status", "VmRSS") * 1024 / MIB)
+
+    def row(
+        self,
+        broker: str,
+        workload: str,
+        *,
+        messages: int,
+        rate: float,
+        sent_bytes: int = 0,
+        median_us: float | None = None,
+        p99_us: float | None = None,
+        handler_ms: float | None = None,
+    ) -> Row:
+        return Row(
+            broker,
+            workload,
+            rate=rate,
+            median_us=median_us,
+            p99_us=p99_us,
+            cpu_us=self._cpu_seconds * 1e6 / messages,
+            heap_mib=self.heap_mib,
+            resident_mib=self.resident_mib,
+            device_ratio=self._device_bytes / sent_bytes if sent_bytes else None,
+            handler_ms=handler_ms,
+        )
+
+    def _sample_until_stopped(self) -> None:
+        # A broker that dies fails its load generator, which tells more than we could.
+        with suppress(OSError):
+            while not self._stop.wait(SAMPLE_SECONDS):
+                self.sample()
+
+    def _total_cpu_seconds(self) -> float:
+        fields = (self._folder / "stat").read_text().rpartition(")")[2].split()
+        user_ticks, system_ticks = int(fields[11]), int(fields[12])
+        return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
+
+    def _number(self, file: str, name: str) -> int:
+        for line in (self._folder / file).read_text().splitlines():
+            if line.startswith(f"{name}:"):
+                return int(line.split()[1])
+        raise ProcessLookupError(f"the broker has ended: {self._folder / file} has no {name}")
+
+
+def timed_phases(broker: str, server: Child, load: Child) -> Iterator[Row]:
+    """A row for each phase that `load` times, until it ends."""
+    while line := load.read_line():
+        if json.loads(line) != {"phase": "start"}:
+            raise load.failure("spoke out of turn", line)
+        with Meter(server.pid) as meter:
+            load.tell("")
+            load.read_line()
+        load.tell("")
+        figures = json.loads(load.read_line())
+        yield meter.row(
+            broker,
+            figures["workload"],
+            messages=figures["messages"],
+            rate=figures["rate"],
+            sent_bytes=figures["sent_bytes"],
+            median_us=figures.get("median_us"),
+            p99_us=figures.get("p99_us"),
+            handler_ms=figures.get("handler_ms"),
+        )
+
+
+def idle_row(broker: str, server: Child, ready_seconds: float, workload: str = "empty") -> Row:
+    meter = Meter(server.pid)
+    meter.sample()
+    return Row(
+        broker,
+        workload,
+        heap_mib=meter.heap_mib,
+        resident_mib=meter.resident_mib,
+        ready_ms=ready_seconds * 1000,
+    )

@@ -1,0 +1,123 @@
+"""NATS JetStream, loaded by `nats bench js`.
+
+Syncing is a setting of the whole server, so each workload gets a server of its own.
+"""
+
+import csv
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .meter import Meter, idle_row
+from .model import SENDS, Plan, Row, body_bytes, expect_count
+from .process import LOOPBACK, Child, free_ports, output_of, start
+
+COUNTS = {
+    "lone": 10_000,
+    "many": 20_000,
+    "bulk": 300_000,
+    "small": 500_000,
+    "async": 800_000,
+    "read": 1_000_000,
+    "drain": 700_000,
+}
+MODES = {
+    "lone": "pub sync bench",
+    "many": "pub async bench --batch 128",
+    "bulk": "pub atomic bench --batch 1000",
+    "small": "pub atomic bench --batch 1000",
+    "async": "pub fast bench --batch 500 --max-outstanding-acks 2",
+    "read": "ordered --batch 1000",
+    "drain": "consume --batch 1000 --acks explicit",
+}
+SYNCED = ("lone", "many", "bulk", "small")
+# The names that `nats bench js` uses by default.
+STREAM = "benchstream"
+CONSUMER = "nats-bench"
+
+
+def run(plan: Plan) -> Iterator[Row]:
+    if "empty" in plan.workloads:
+        began = time.perf_counter()
+        with _serve(plan, synced=True) as server:
+            yield idle_row("nats", server.child, time.perf_counter() - began)
+    for workload, count in plan.counts(COUNTS).items():
+        with _serve(plan, synced=workload in SYNCED) as server:
+            if workload in SENDS:
+                server.send(workload, count // 10)
+                row = server.send(workload, count)
+            else:
+                server.send("async", count)
+                server.bench("read", count)
+                row = server.bench(workload, count)
+                if workload == "drain":
+                    server.expect_acked(count)
+        yield row
+
+
+@dataclass(frozen=True)
+class _Server:
+    child: Child
+    client: list[str]
+    folder: Path
+
+    def send(self, workload: str, count: int) -> Row:
+        payload = self.folder / "payload"
+        payload.write_bytes(os.urandom(body_bytes(workload)))
+        options = ["--create", "--purge", "--maxbytes", "16GB", "--payload", str(payload)]
+        row = self.bench(workload, count, *options)
+        stored = self._info("stream", "info", STREAM)["state"]["messages"]
+        expect_count(f"NATS stream after {workload}", stored, count)
+        return row
+
+    def bench(self, workload: str, count: int, *options: str) -> Row:
+        """A consumer ends only when it has counted `count` messages."""
+        size_bytes = body_bytes(workload)
+        results = self.folder / "results.csv"
+        command = [*self.client, "bench", "js", *MODES[workload].split(), *options]
+        command += ["--no-progress", f"--msgs={count}", f"--size={size_bytes}", f"--csv={results}"]
+        with Meter(self.child.pid) as meter:
+            output_of(command)
+        (figures,) = csv.DictReader(results.read_text().splitlines())
+        # For `fast` the tool reports the gaps between acks, which are no latency.
+        timed = workload in SYNCED
+        return meter.row(
+            "nats",
+            workload,
+            messages=count,
+            rate=count / float(figures["DurationSecs"]),
+            sent_bytes=count * size_bytes if workload in SENDS else 0,
+            median_us=float(figures["P50LatencyMicroSecs"]) if timed else None,
+            p99_us=float(figures["P99LatencyMicroSecs"]) if timed else None,
+        )
+
+    def expect_acked(self, count: int) -> None:
+        def acked() -> bool:
+            floor = self._info("consumer", "info", STREAM, CONSUMER)["ack_floor"]
+            return bool(floor["stream_seq"] == count)
+
+        self.child.wait_until(f"record {count:,} acks", acked)
+
+    def _info(self, *words: str) -> dict[str, Any]:
+        return dict(json.loads(output_of([*self.client, *words, "--json"])))
+
+
+@contextmanager
+def _serve(plan: Plan, *, synced: bool) -> Iterator[_Server]:
+    (port,) = free_ports(1)
+    with tempfile.TemporaryDirectory(dir=plan.data) as name:
+        folder = Path(name)
+        jetstream = {"store_dir": name} | ({"sync_interval": "always"} if synced else {})
+        settings = folder / "nats.conf"
+        settings.write_text(json.dumps({"listen": f"{LOOPBACK}:{port}", "jetstream": jetstream}))
+        with start([plan.home / "nats-server", "--config", settings], stdout=None) as child:
+            child.wait_for_port(port)
+            child.require_loopback()
+            client = [str(plan.home / "nats"), "--no-context", f"--server={LOOPBACK}:{port}"]
+            yield _Server(child, [*client, "--timeout=30s"], folder)

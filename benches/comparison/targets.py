@@ -1,0 +1,109 @@
+"""Apogee's targets, each worked out from the rows of one run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from .model import Row
+
+KEYED_WORKERS = 256
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A figure, and the bound that it should keep, if it has one."""
+
+    what: str
+    value: float
+    unit: str
+    at_least: float | None = None
+    under: float | None = None
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_least is not None:
+            return self.value >= self.at_least
+        return None if self.under is None else self.value < self.under
+
+
+# The least ratio to the best peer, and to Kafka.
+AGAINST_PEERS: dict[str, tuple[float | None, float | None]] = {
+    "lone": (1.5, None),
+    "many": (4, None),
+    "bulk": (None, 4),
+    "small": (None, 3),
+    "async": (None, None),
+    "read": (None, 2),
+    "drain": (4, None),
+}
+# The least ratio of one of Apogee's rates to another.
+AGAINST_ITSELF = (
+    ("send-lines", "bulk", 0.5),
+    ("consume", "drain", 0.5),
+    ("drain-keyed", "drain", 0.5),
+    ("stuck-key", "stuck-key-baseline", 0.8),
+    ("tag", "tag-baseline", 20),
+    ("transactions", "many", 1 / 3),
+)
+
+
+def outcomes(rows: Sequence[Row]) -> list[Outcome]:
+    """Leaves out a target whose rows were not run."""
+    ours = {row.workload: row for row in rows if row.broker == "apogee"}
+    found = list(_against_peers(ours, [row for row in rows if row.broker != "apogee"]))
+    for workload, other, least in AGAINST_ITSELF:
+        if workload in ours and other in ours:
+            ratio = _speed(ours[workload]) / _speed(ours[other])
+            found.append(Outcome(f"{workload} against {other}", ratio, "x", at_least=least))
+    return found + list(_absolute(ours))
+
+
+def _speed(row: Row) -> float:
+    speed = 1 / row.median_us if row.workload == "lone" and row.median_us else row.rate
+    assert speed is not None
+    return speed
+
+
+def _against_peers(ours: dict[str, Row], theirs: Sequence[Row]) -> Iterator[Outcome]:
+    for workload, (least_to_best, least_to_kafka) in AGAINST_PEERS.items():
+        peers = {row.broker: _speed(row) for row in theirs if row.workload == workload}
+        if workload not in ours or not peers:
+            continue
+        speed = _speed(ours[workload])
+        name = "lone, by median," if workload == "lone" else workload
+        best = max(peers, key=peers.__getitem__)
+        what = f"{name} against the best peer ({best})"
+        if best == "kafka":
+            yield Outcome(what, speed / peers[best], "x", least_to_best or least_to_kafka)
+            continue
+        yield Outcome(what, speed / peers[best], "x", least_to_best)
+        if "kafka" in peers:
+            yield Outcome(f"{name} against kafka", speed / peers["kafka"], "x", least_to_kafka)
+
+
+def _absolute(ours: dict[str, Row]) -> Iterator[Outcome]:
+    def row(workload: str) -> Row:
+        return ours.get(workload, Row("apogee", workload))
+
+    keyed, sql = row("keyed"), row("sql")
+    if keyed.rate and keyed.handler_ms:
+        share = 100 * keyed.rate / (KEYED_WORKERS * 1000 / keyed.handler_ms)
+        what = f"keyed: share of the ideal for a {keyed.handler_ms:.2f} ms handler"
+        yield Outcome(what, share, "%", at_least=90)
+    if sql.rate:
+        yield Outcome("sql: messages scanned", sql.rate / 1e6, " M/s", at_least=2)
+
+    stuck, free = row("stuck-key").heap_mib, row("stuck-key-baseline").heap_mib
+    timers = row("timers")
+    timers_heap = timers.heap_mib and max(timers.heap_mib, row("timers-fill").heap_mib or 0)
+    for what, value, unit, limit in (
+        ("bulk: device bytes per byte sent", row("bulk").device_ratio, "", 1.2),
+        ("empty: ready", row("empty").ready_ms, " ms", 50),
+        ("empty: resident", row("empty").resident_mib, " MiB", 20),
+        ("backlog: heap", row("backlog").heap_mib, " MiB", 128),
+        ("backlog: ready after kill -9", row("backlog").ready_ms, " ms", 1000),
+        ("stuck-key: more heap", stuck and free and stuck - free, " MiB", 16),
+        ("timers: heap", timers_heap, " MiB", 128),
+        ("timers: p99 lateness", timers.p99_us and timers.p99_us / 1000, " ms", 10),
+    ):
+        if value is not None:
+            yield Outcome(what, value, unit, under=limit)
