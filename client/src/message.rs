@@ -8,7 +8,10 @@ use std::{
 
 use apogee_proto::batch;
 use bytes::Bytes;
-use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
+use prost::{
+    Message as _,
+    encoding::{WireType, encode_key, encode_varint, encoded_len_varint},
+};
 
 use crate::{
     Codec, Error, ErrorCode, Result,
@@ -185,6 +188,25 @@ impl Batch {
         encoded.extend_from_slice(body);
     }
 
+    /// Adds a message with the fields of `template` and a borrowed body, allocating nothing.
+    pub fn push_like(&mut self, template: &Message, body: &[u8]) {
+        let encoded = self.admit(template.queue);
+        let body_bytes = body.len() as u64;
+        let fields_bytes = template.fields.encoded_len() as u64;
+        encode_key(1, WireType::LengthDelimited, encoded);
+        encode_varint(
+            fields_bytes + 1 + encoded_len_varint(body_bytes) as u64 + body_bytes,
+            encoded,
+        );
+        if fields_bytes > 0 {
+            template.fields.encode_raw(encoded);
+        }
+        // Written last, this body overrides the template's.
+        encode_key(1, WireType::LengthDelimited, encoded);
+        encode_varint(body_bytes, encoded);
+        encoded.extend_from_slice(body);
+    }
+
     /// The number of messages.
     pub fn len(&self) -> usize {
         self.len
@@ -270,8 +292,6 @@ impl<I: IntoIterator<Item: Into<Message>>> IntoBatch for I {
 
 #[cfg(test)]
 mod tests {
-    use prost::Message as _;
-
     use super::*;
 
     #[test]
@@ -281,6 +301,17 @@ mod tests {
         bodies.iter().for_each(|body| batch.push_body(body));
         let decoded = proto::Batch::decode(batch.into_bytes()).unwrap().messages;
         assert_eq!(decoded, bodies.map(|body| Message::new(body).fields));
+    }
+
+    #[test]
+    fn a_message_like_a_template_has_its_fields_and_queue_and_its_own_body() {
+        let with_fields = |body: &[u8]| Message::new(body).tag("t").property("p", "v").queue(3);
+        let bodies = [0, 1, 120, 128, 16_384].map(|length| vec![7; length]);
+        let mut batch = Batch::new();
+        bodies.iter().for_each(|body| batch.push_like(&with_fields(b"unused"), body));
+        assert_eq!(batch.queue(), Ok(Some(3)));
+        let decoded = proto::Batch::decode(batch.into_bytes()).unwrap().messages;
+        assert_eq!(decoded, bodies.map(|body| with_fields(&body).fields));
     }
 
     #[test]
