@@ -129,6 +129,11 @@ impl Broker {
         self.process().anonymous_memory_bytes()
     }
 
+    /// A new SDK client.
+    pub async fn client(&self) -> apogee_client::Client {
+        apogee_client::connect(&self.address).await.unwrap()
+    }
+
     /// A new connection for generated clients.
     pub async fn channel(&self) -> Channel {
         Endpoint::from_shared(format!("http://{}", self.address)).unwrap().connect().await.unwrap()

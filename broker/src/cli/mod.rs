@@ -1,0 +1,89 @@
+//! The command line. It translates words into calls and answers into text, and holds no rule of
+//! its own.
+//!
+//! Results go to standard output. Questions, progress, notes and errors go to standard error.
+
+mod confirm;
+mod consume;
+mod dlq;
+mod edit;
+mod group;
+mod lines;
+mod message;
+mod output;
+mod printer;
+mod progress;
+mod record;
+mod send;
+mod session;
+mod signals;
+mod timer;
+mod topic;
+mod transaction;
+mod values;
+
+use anyhow::Result;
+
+pub use self::output::{OutputClosed, note};
+use self::session::{Connection, Session};
+
+const EXAMPLES: &str = "\
+Examples:
+  apogee serve
+  apogee send orders 'order 7 paid'
+  apogee consume orders --group billing --count 1
+  apogee group info billing
+
+Each command has examples of its own, as in `apogee send --help`.";
+
+/// A durable message broker in one binary
+#[derive(Debug, clap::Parser)]
+#[command(name = "apogee", version, after_help = EXAMPLES, max_term_width = 100)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Send a message, or one for each line of standard input
+    Send(send::Args),
+    /// Print a topic's messages, for a group or just to look
+    Consume(consume::Args),
+    /// Manage topics
+    #[command(subcommand)]
+    Topic(topic::Command),
+    /// Manage consumer groups and their progress
+    #[command(subcommand)]
+    Group(group::Command),
+    /// Find messages, and see what happened to them
+    #[command(subcommand)]
+    Message(message::Command),
+    /// See and cancel delayed messages
+    #[command(subcommand)]
+    Timer(timer::Command),
+    /// See and settle open transactions
+    #[command(subcommand)]
+    Transaction(transaction::Command),
+    /// See, redrive and purge a group's dead letters
+    #[command(subcommand)]
+    Dlq(dlq::Command),
+}
+
+impl Cli {
+    pub fn run(self) -> Result<()> {
+        let connection = self.connection;
+        match self.command {
+            Command::Send(args) => connection.run(async |session| args.run(session).await),
+            Command::Consume(args) => connection.run(async |session| args.run(session).await),
+            Command::Topic(verb) => connection.run(async |session| verb.run(session).await),
+            Command::Group(verb) => connection.run(async |session| verb.run(session).await),
+            Command::Message(verb) => connection.run(async |session| verb.run(session).await),
+            Command::Timer(verb) => connection.run(async |session| verb.run(session).await),
+            Command::Transaction(verb) => connection.run(async |session| verb.run(session).await),
+            Command::Dlq(verb) => connection.run(async |session| verb.run(session).await),
+        }
+    }
+}
