@@ -3,6 +3,7 @@
 //!
 //! Results go to standard output. Questions, progress, notes and errors go to standard error.
 
+mod bench;
 mod confirm;
 mod consume;
 mod dlq;
@@ -70,6 +71,8 @@ enum Command {
     /// See, redrive and purge a group's dead letters
     #[command(subcommand)]
     Dlq(dlq::Command),
+    /// Measure a broker's speed, and check that every message arrives
+    Bench(bench::Args),
 }
 
 impl Cli {
@@ -84,6 +87,10 @@ impl Cli {
             Command::Timer(verb) => connection.run(async |session| verb.run(session).await),
             Command::Transaction(verb) => connection.run(async |session| verb.run(session).await),
             Command::Dlq(verb) => connection.run(async |session| verb.run(session).await),
+            Command::Bench(args) => {
+                let patience = connection.timeout;
+                connection.run(async |session| args.run(session, patience).await)
+            }
         }
     }
 }

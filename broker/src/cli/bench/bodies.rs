@@ -1,0 +1,135 @@
+//! What is sent, and the proof that it arrived.
+//!
+//! A body is its sequence number followed by random bytes that the number selects, so a receiver
+//! can check any message without remembering it. Message `n` has the order key `n % keys`.
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+
+pub const SEQUENCE_BYTES: usize = size_of::<u64>();
+/// As large as a batch, so that no batch repeats itself, and small enough to stay in a CPU's cache.
+const NOISE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Bodies {
+    noise: Bytes,
+    size_bytes: usize,
+}
+
+impl Bodies {
+    pub fn new(size_bytes: usize) -> Self {
+        let mut noise = vec![0; NOISE_BYTES + size_bytes];
+        fastrand::Rng::new().fill(&mut noise);
+        Self { noise: noise.into(), size_bytes }
+    }
+
+    pub fn make(&self, sequence: u64) -> Vec<u8> {
+        let mut body = vec![0; self.size_bytes];
+        self.overwrite(&mut body, sequence);
+        body
+    }
+
+    /// Turns one body into another, with no allocation.
+    pub fn overwrite(&self, body: &mut [u8], sequence: u64) {
+        body[..SEQUENCE_BYTES].copy_from_slice(&sequence.to_le_bytes());
+        body[SEQUENCE_BYTES..].copy_from_slice(self.filler(sequence));
+    }
+
+    /// Checks only the length, which costs a timed receiver next to nothing.
+    pub fn sequence(&self, body: &[u8]) -> Result<u64> {
+        let head = body.first_chunk().filter(|_| body.len() == self.size_bytes);
+        let head = head.with_context(|| format!("a body arrived with {} bytes", body.len()))?;
+        Ok(u64::from_le_bytes(*head))
+    }
+
+    /// Checks every byte.
+    pub fn verified_sequence(&self, body: &[u8]) -> Result<u64> {
+        let sequence = self.sequence(body)?;
+        let intact = body[SEQUENCE_BYTES..] == *self.filler(sequence);
+        ensure!(intact, "message {sequence} arrived with other bytes than were sent");
+        Ok(sequence)
+    }
+
+    fn filler(&self, sequence: u64) -> &[u8] {
+        let length = self.size_bytes - SEQUENCE_BYTES;
+        &self.noise[(sequence as usize).wrapping_mul(length) % NOISE_BYTES..][..length]
+    }
+}
+
+/// Accepts each sequence below `count` once, and those of one key only in order.
+#[derive(Debug)]
+pub struct Tally {
+    seen: Vec<u64>,
+    count: u64,
+    missing: u64,
+    keys: Option<u64>,
+}
+
+impl Tally {
+    pub fn new(count: u64, keys: Option<u64>) -> Self {
+        Self { seen: vec![0; count.div_ceil(64) as usize], count, missing: count, keys }
+    }
+
+    pub fn record(&mut self, sequence: u64) -> Result<()> {
+        ensure!(sequence < self.count, "message {sequence} arrived, but was not expected");
+        ensure!(!self.has(sequence), "message {sequence} arrived twice");
+        self.check_turn(sequence)?;
+        self.seen[sequence as usize / 64] |= 1 << (sequence % 64);
+        self.missing -= 1;
+        Ok(())
+    }
+
+    /// Fails unless the previous message of the same key has been recorded.
+    pub fn check_turn(&self, sequence: u64) -> Result<()> {
+        if let Some(previous) = self.keys.and_then(|keys| sequence.checked_sub(keys)) {
+            ensure!(self.has(previous), "message {sequence} overtook {previous} of the same key");
+        }
+        Ok(())
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.missing == 0
+    }
+
+    fn has(&self, sequence: u64) -> bool {
+        self.seen.get(sequence as usize / 64).is_some_and(|word| word >> (sequence % 64) & 1 == 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_body_names_its_sequence_and_any_change_is_caught() {
+        let bodies = Bodies::new(100);
+        for sequence in 11_390..11_400 {
+            let body = bodies.make(sequence);
+            assert_eq!(bodies.verified_sequence(&body).unwrap(), sequence);
+            assert!(bodies.sequence(&body[1..]).is_err());
+            for at in [0, 1, SEQUENCE_BYTES, body.len() - 1] {
+                let mut changed = body.clone();
+                changed[at] ^= 1;
+                assert!(bodies.verified_sequence(&changed).is_err(), "byte {at}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_tally_is_complete_only_with_each_message_once() {
+        let mut tally = Tally::new(130, None);
+        (1..130).rev().for_each(|sequence| tally.record(sequence).unwrap());
+        assert!(tally.record(64).is_err());
+        assert!(tally.record(130).is_err());
+        assert!(!tally.is_complete());
+        tally.record(0).unwrap();
+        assert!(tally.is_complete());
+    }
+
+    #[test]
+    fn a_tally_lets_keys_pass_each_other_but_not_themselves() {
+        let mut tally = Tally::new(6, Some(2));
+        [1, 3, 5, 0].into_iter().for_each(|sequence| tally.record(sequence).unwrap());
+        assert!(tally.record(4).is_err());
+    }
+}

@@ -1,0 +1,208 @@
+//! `apogee bench`: a load generator that uses the SDK as any program would.
+//!
+//! It runs on one thread, since it often shares a machine with the broker. A figure is printed only
+//! after every message behind it has been accounted for.
+
+mod bodies;
+mod figures;
+mod handlers;
+mod receiving;
+mod rig;
+mod sending;
+mod timers;
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use clap::{ValueEnum, value_parser};
+
+use self::{bodies::SEQUENCE_BYTES, figures::Figures, rig::Rig};
+use super::{Session, signals, values};
+
+const EXAMPLES: &str = "\
+Examples:
+  apogee bench
+  apogee bench many --in-flight 512 --duration 10s
+  apogee bench keyed --keys 50 --handler 2ms --json
+
+A run makes topics and groups named bench-*, and removes them. It fails if a message is missing,
+repeated, changed or out of its key's order.";
+
+const DEFAULT_SET: [Workload; 6] = {
+    use Workload::*;
+    [Lone, Many, Bulk, Small, Read, Drain]
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Workload {
+    /// One confirmed send at a time
+    Lone,
+    /// 128 single sends in flight
+    Many,
+    /// 8 batches of 1,000 in flight
+    Bulk,
+    /// 8 batches of 4,000 in flight, with 100-byte bodies
+    Small,
+    /// Read a backlog by offset: a first pass, then cached ones
+    Read,
+    /// Take a cached backlog as a group and ack each message, until every ack is durable
+    Drain,
+    /// Drain with order keys
+    DrainKeyed,
+    /// A pool of workers with a slow handler, in key order
+    Keyed,
+    /// Keyed, without and then with a failing key's backlog ahead of the rest
+    StuckKey,
+    /// Cross a backlog without and then with a tag filter that matches 1 in 1,000
+    Tag,
+    /// Cross a backlog with an SQL filter of two comparisons that matches 1 in 1,000
+    Sql,
+    /// How late timers fire while many more are pending
+    Timers,
+    /// 128 transactions in flight, each committed
+    Transactions,
+    /// Bulk into a new --topic, which is kept
+    Fill,
+}
+
+impl Workload {
+    fn name(self) -> String {
+        self.to_possible_value().expect("no workload is hidden").get_name().into()
+    }
+}
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Without one: lone, many, bulk, small, read and drain
+    workload: Option<Workload>,
+    /// Bytes in a body [default: 1024; 100 for small and timers]
+    #[arg(long, value_name = "BYTES")]
+    #[arg(value_parser = value_parser!(u32).range(SEQUENCE_BYTES as i64..=MAX_BATCH_BYTES as i64))]
+    size: Option<u32>,
+    /// Messages to time [default: about a second's worth, or a few]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_MESSAGES))]
+    count: Option<u64>,
+    /// Send for this long, in lone, many, bulk, small, transactions or fill
+    #[arg(long, conflicts_with = "count", value_parser = values::positive_duration)]
+    duration: Option<Duration>,
+    /// Unconfirmed sends, batches or transactions
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536))]
+    in_flight: Option<u32>,
+    /// Messages in a batch [default: 1000 or 4000, less if that passes 1 MiB]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536))]
+    batch: Option<u32>,
+    /// Queues in the topic
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    queues: u32,
+    /// Messages that a consumer may hold unacked [default: 16384 in a drain, 4 for each worker]
+    #[arg(long, value_name = "N")]
+    prefetch: Option<u32>,
+    /// Order keys, in the keyed workloads
+    #[arg(long, value_name = "N", default_value_t = 1000)]
+    #[arg(value_parser = value_parser!(u64).range(1..=10_000_000))]
+    keys: u64,
+    /// Handlers that run at once, in keyed and stuck-key
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    #[arg(value_parser = value_parser!(u32).range(1..=65_536))]
+    workers: u32,
+    /// How long a handler takes, on average
+    #[arg(long, value_name = "DURATION", default_value = "10ms", value_parser = values::duration)]
+    handler: Duration,
+    /// The stuck key's messages [default: 1000000], or the pending timers [default: 10000000]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_MESSAGES))]
+    backlog: Option<u64>,
+    /// Timers that fall due each second
+    #[arg(long, value_name = "N", default_value_t = 10_000)]
+    #[arg(value_parser = value_parser!(u64).range(1..))]
+    rate: u64,
+    /// The topic that fill creates
+    #[arg(long, required_if_eq("workload", "fill"), value_parser = values::name())]
+    topic: Option<String>,
+    /// Print one line of JSON for each result
+    #[arg(long)]
+    json: bool,
+    /// Print a line as each timed phase starts and ends, then wait for a line of input
+    #[arg(long, requires = "json")]
+    step: bool,
+}
+
+/// Checking takes a bit for each message, so this bounds its memory to 512 MiB.
+const MAX_MESSAGES: u64 = 1 << 32;
+/// A batch is built before the broker can refuse it.
+const MAX_BATCH_BYTES: u64 = 1 << 28;
+
+/// The flags whose defaults depend on the workload.
+#[derive(Clone, Copy, Debug)]
+struct Load {
+    size_bytes: usize,
+    /// With a `duration`, only an upper bound.
+    count: u64,
+    duration: Option<Duration>,
+    in_flight: usize,
+    batch: u64,
+}
+
+impl Args {
+    /// A run fails once no message has moved for `patience`.
+    pub async fn run(self, session: &Session, patience: Duration) -> Result<()> {
+        use Workload::*;
+        let sends = matches!(self.workload, Some(Lone | Many | Bulk | Small | Transactions | Fill));
+        ensure!(sends || self.duration.is_none(), "only sends take --duration; give --count");
+        let fills = self.workload == Some(Fill);
+        ensure!(fills || self.topic.is_none(), "only fill takes --topic; the rest make their own");
+
+        let batch_bytes = u64::from(self.batch.unwrap_or(1)) * u64::from(self.size.unwrap_or(1024));
+        ensure!(batch_bytes <= MAX_BATCH_BYTES, "a batch may be 256 MiB; lower --batch or --size");
+
+        let stop = signals::stop_token()?;
+        let mut results = Vec::new();
+        for &workload in self.workload.as_ref().map_or(&DEFAULT_SET[..], std::slice::from_ref) {
+            let mut rig = Rig::new(session, &self, self.load(workload), patience);
+            let outcome = stop.run_until_cancelled(measure(&mut rig, workload)).await;
+            let removal = rig.remove_topics().await;
+            outcome.unwrap_or_else(|| Err(anyhow!("interrupted"))).and(removal)?;
+            results.append(&mut rig.results);
+        }
+        if self.json { Ok(()) } else { Figures::print_table(&results) }
+    }
+
+    fn load(&self, workload: Workload) -> Load {
+        use Workload::*;
+        let (size_bytes, count, in_flight, batch) = match workload {
+            Lone => (1024, 5_000, 1, 1),
+            Many | Transactions => (1024, 100_000, 128, 1),
+            Small => (100, 3_000_000, 8, 4000),
+            Timers => (100, 50_000, 8, 4000),
+            Keyed | StuckKey => (1024, 100_000, 8, 1000),
+            Bulk | Read | Drain | DrainKeyed | Tag | Sql | Fill => (1024, 500_000, 8, 1000),
+        };
+        let size = self.size.unwrap_or(size_bytes);
+        // Larger bodies get fewer messages, so that a default run stores no more.
+        let count = (count * u64::from(size_bytes) / u64::from(size.max(size_bytes))).max(1);
+        Load {
+            size_bytes: size as usize,
+            count: self.count.unwrap_or(if self.duration.is_some() { MAX_MESSAGES } else { count }),
+            duration: self.duration,
+            in_flight: self.in_flight.unwrap_or(in_flight) as usize,
+            batch: self.batch.unwrap_or(((1 << 20) / size).clamp(1, batch)).into(),
+        }
+    }
+}
+
+async fn measure(rig: &mut Rig<'_>, workload: Workload) -> Result<()> {
+    use Workload::*;
+    let name = &workload.name();
+    match workload {
+        Lone | Many | Bulk | Small | Fill => sending::sends(rig, name).await,
+        Transactions => sending::transactions(rig, name).await,
+        Read => receiving::read(rig).await,
+        Drain => receiving::drain(rig, name, None).await,
+        DrainKeyed => receiving::drain(rig, name, Some(rig.args.keys)).await,
+        Tag => receiving::tag(rig).await,
+        Sql => receiving::sql(rig).await,
+        Keyed => handlers::keyed(rig).await,
+        StuckKey => handlers::stuck_key(rig).await,
+        Timers => timers::timers(rig).await,
+    }
+}
