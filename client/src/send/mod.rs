@@ -5,6 +5,8 @@
 
 mod outbox;
 mod receipt;
+#[cfg(test)]
+mod tests;
 
 use std::{
     convert::Infallible,

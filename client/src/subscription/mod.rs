@@ -6,6 +6,8 @@ mod driver;
 mod gate;
 mod pool;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::{
     fmt,
