@@ -1,6 +1,7 @@
 //! The disk as the rest of the crate uses it, with errors that name the file.
 
 use std::io;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -161,6 +162,10 @@ impl File {
 
     pub fn sync(&self) -> Result<()> {
         self.run("sync", |file| file.sync())
+    }
+
+    pub fn evict(&self, range: Range<u64>) {
+        self.inner.evict(range);
     }
 
     pub fn damaged(&self, position: u64, problem: &'static str) -> StoreError {

@@ -6,7 +6,7 @@ pub enum FlushMode {
     /// Direct writes, for a caller that flushes after every append.
     #[default]
     Sync,
-    /// Copies into a mapping, for a caller that appends while another thread flushes.
+    /// Copies into the page cache, for a caller that appends while another thread flushes.
     Async,
 }
 

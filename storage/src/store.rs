@@ -39,6 +39,12 @@ impl Store {
         self.checkpoints.is_due(&self.index)
     }
 
+    /// About how much heap the index takes that only a checkpoint can free. While checkpoints lag
+    /// or fail, the caller bounds it by holding back appends.
+    pub fn unwritten_index_bytes(&self) -> usize {
+        self.index.unwritten_bytes()
+    }
+
     /// Fixes the last published entry as the point of a checkpoint, without touching the disk.
     /// `None` if it is the point of the last cut too, unless that checkpoint failed.
     pub fn cut(&self) -> Option<Cut> {

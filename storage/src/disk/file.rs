@@ -121,6 +121,10 @@ struct Window {
 
 const WINDOW_BYTES: u64 = 2 << 20;
 
+/// A mapping pays for every page that it dirties, so a positioned write of more than this is
+/// several times as fast. It fills the same page cache, with pages no larger than the write.
+const MAPPED_WRITE_BYTES_MAX: usize = 16 << 10;
+
 impl OpenFile {
     fn direct(&self) -> io::Result<&File> {
         if self.direct.get().is_none() {
@@ -163,7 +167,7 @@ impl DiskFile for OpenFile {
     }
 
     fn write_mapped(&self, mut position: u64, mut bytes: &[u8]) -> io::Result<()> {
-        if !self.reserved.load(Ordering::Relaxed) {
+        if !self.reserved.load(Ordering::Relaxed) || bytes.len() > MAPPED_WRITE_BYTES_MAX {
             return self.write(position, bytes);
         }
         let mut slot = self.window.lock();
@@ -200,6 +204,10 @@ impl DiskFile for OpenFile {
 
     fn sync(&self) -> io::Result<()> {
         self.file.sync_data()
+    }
+
+    fn evict(&self, range: Range<u64>) {
+        system::evict(&self.file, range);
     }
 
     fn map(&self, access: Access) -> io::Result<Arc<dyn Mapping>> {

@@ -48,7 +48,8 @@ pub trait DiskFile: Debug + Send + Sync {
     fn write(&self, position: u64, bytes: &[u8]) -> io::Result<()>;
     /// Writes aligned blocks past the page cache, where the file system can.
     fn write_direct(&self, position: u64, blocks: &[u8]) -> io::Result<()>;
-    /// Appends within the allocated length, through a mapping where that is safe.
+    /// Appends to the page cache within the allocated length, through a mapping where that is safe
+    /// and pays.
     fn write_mapped(&self, position: u64, bytes: &[u8]) -> io::Result<()>;
     fn read(&self, position: u64, bytes: &mut [u8]) -> io::Result<()>;
     /// Reads aligned blocks from the device, whatever the page cache believes.
@@ -58,6 +59,8 @@ pub trait DiskFile: Debug + Send + Sync {
     /// Makes the bytes and the length durable. After a failure, what was unsynced may be lost for
     /// good even though a later sync succeeds.
     fn sync(&self) -> io::Result<()>;
+    /// Hints that the page cache can drop what is synced and unmapped in a range.
+    fn evict(&self, range: Range<u64>);
     /// Maps the file for reading. The mapping outlives this handle and holds no descriptor.
     fn map(&self, access: Access) -> io::Result<Arc<dyn Mapping>>;
 }

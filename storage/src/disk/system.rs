@@ -6,12 +6,13 @@ pub(super) use imp::*;
 mod imp {
     use std::fs::File;
     use std::io;
+    use std::num::NonZero;
     use std::ops::Range;
     use std::os::unix::fs::OpenOptionsExt;
     use std::path::Path;
 
     use memmap2::{Advice, MmapRaw};
-    use rustix::fs::{FallocateFlags, OFlags, SeekFrom, fallocate, seek};
+    use rustix::fs::{FallocateFlags, OFlags, SeekFrom, fadvise, fallocate, seek};
     use rustix::io::Errno;
 
     /// `None` when the file system has no direct I/O.
@@ -37,6 +38,12 @@ mod imp {
             Ok(start) => Ok(Some(start..seek(file, SeekFrom::Hole(start))?)),
             Err(Errno::NXIO) => Ok(None),
             Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn evict(file: &File, range: Range<u64>) {
+        if let Some(length) = NonZero::new(range.end - range.start) {
+            let _ = fadvise(file, range.start, Some(length), rustix::fs::Advice::DontNeed);
         }
     }
 
@@ -86,6 +93,8 @@ mod imp {
         let length = file.metadata()?.len();
         Ok((position < length).then_some(position..length))
     }
+
+    pub fn evict(_: &File, _: Range<u64>) {}
 
     pub fn load_for_reading(_: &MmapRaw, _: Range<usize>) -> io::Result<()> {
         Ok(())

@@ -23,6 +23,9 @@ const POSTING_HEAP_BYTES: usize = size_of::<Filed>() * 3 / 2;
 pub type Describe = fn(run: &Run, time: Timestamp, out: &mut Description<'_>);
 
 /// Collects what a [`Describe`] function finds in one run.
+///
+/// The run is durable by now, and a panic would come back at every start. So messages beyond its
+/// count are ignored, and those left out are taken as plain.
 #[derive(Debug)]
 pub struct Description<'a> {
     queue: QueueKey,
@@ -36,7 +39,9 @@ pub struct Description<'a> {
 impl Description<'_> {
     /// Describes the next message. An empty tag and a zero order key mean none.
     pub fn message(&mut self, tag: &str, order_key: u64) {
-        assert!(self.described < self.run.count, "a run has as many messages as its count says");
+        if self.described == self.run.count {
+            return;
+        }
         self.described += 1;
         let value = if tag.is_empty() { 0 } else { self.count_tag(tag) };
         self.part.tag_column.push(value);
@@ -45,7 +50,7 @@ impl Description<'_> {
 
     /// Files the latest message under `key`.
     pub fn posting(&mut self, key: u64) {
-        let latest = self.described.checked_sub(1).expect("a posting follows its message");
+        let latest = self.described.saturating_sub(1);
         let (topic, queue) = self.queue;
         self.postings.insert(Filed::new(topic, key, queue, self.run.offset + u64::from(latest)));
     }

@@ -157,6 +157,11 @@ impl Index {
         self.chunks.read().tip
     }
 
+    /// About how much heap the chunks without a file take.
+    pub fn unwritten_bytes(&self) -> usize {
+        self.chunks.read().unwritten().map(|chunk| chunk.heap_bytes).sum()
+    }
+
     pub fn since_cut(&self) -> Growth {
         self.chunks.read().since_cut
     }

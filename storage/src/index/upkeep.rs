@@ -69,9 +69,8 @@ impl Index {
     /// Indexes an entry that was read back from `segment`, within a bounded heap.
     pub fn replay(&self, segment: &Segment, entry: &Entry, place: Place) -> Result<()> {
         self.add(entry, place).map_err(|problem| segment.file.damaged(place.start, problem))?;
-        let heap_bytes: usize = self.chunks.read().unwritten().map(|it| it.heap_bytes).sum();
         // A healthy run stays below this, so an ordinary start writes no index.
-        if heap_bytes >= self.chunk_bytes * 2 {
+        if self.unwritten_bytes() >= self.chunk_bytes * 2 {
             self.chunks.write().freeze();
             self.write_frozen(self.tip())?;
         }

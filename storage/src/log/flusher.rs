@@ -14,6 +14,9 @@ use super::writer::Shared;
 use crate::error::Result;
 use crate::{Entry, StoreError};
 
+/// Synced bytes leave the page cache in steps of this size.
+const EVICT_BYTES: u64 = 2 << 20;
+
 /// One write to one segment.
 #[derive(Debug)]
 pub(super) struct Written {
@@ -107,6 +110,10 @@ impl Flusher {
         if self.manifest.chain().previous != segment.id {
             self.seal(Some(Listing::unsealed(segment, *end_index)))?;
         }
+        // The tail cache has these bytes, and reusing their pages is cheaper than drawing new ones.
+        let before = self.unsealed.as_ref().map_or(0, |(_, sealed)| sealed.length_bytes);
+        let [from, to] = [before, piece.place.end].map(|end| end - end % EVICT_BYTES);
+        segment.file.evict(from..to);
         let sealed = Listing::sealed(segment, *end_index, piece.place.end);
         self.unsealed = Some((segment.clone(), sealed));
         self.shared.synced.store(*end_index, Ordering::Release);

@@ -4,6 +4,10 @@
 //! A region that is read densely, by one reader or by many, is fetched in megabytes; any other
 //! read fetches only its own pages. Mappings are let go after a fixed amount of reading, which
 //! bounds their number, their page tables and the resident set.
+//!
+//! Drawing fresh memory for the page cache costs several times more than reading a fast device. So
+//! a region that was read through is evicted a little later, and its memory serves the next one.
+//! That happens once: a region that is wanted a second time stays cached.
 
 use std::sync::Arc;
 
@@ -23,7 +27,9 @@ const GAP_BYTES_MAX: u64 = 16 << 10;
 const REGION_BYTES: u64 = 2 << 20;
 /// A region is dense once this much of it and of the one before was asked for.
 const DENSE_BYTES: u64 = 512 << 10;
-const REGIONS_MAX: usize = 1024;
+/// A region counts as read through once this much of it was asked for.
+const FINISHED_BYTES: u64 = REGION_BYTES / 8 * 7;
+const REGIONS_MAX: usize = 4096;
 const MAPPED_BYTES_MAX: u64 = 64 << 20;
 /// The kernel maps this much around any page that is loaded.
 const MAPPED_BYTES_MIN: u64 = 64 << 10;
@@ -39,19 +45,34 @@ struct State {
     mappings: HashMap<(SegmentId, Access), Arc<dyn Mapping>>,
     mapped_bytes: u64,
     /// How many bytes were asked for lately, by segment and region.
-    demand: HashMap<(u64, u64), u64>,
+    demand: HashMap<(SegmentId, u64), u64>,
+    /// The regions that were read through with the present mappings, and with those before.
+    finished: [Vec<(SegmentId, u64)>; 2],
+    /// The last region of each segment that was read through.
+    frontiers: HashMap<SegmentId, u64>,
 }
 
 impl State {
     fn choose_access(&mut self, span: Place) -> Access {
-        if self.demand.len() >= REGIONS_MAX {
+        if self.demand.len().max(self.frontiers.len()) >= REGIONS_MAX {
             self.demand.clear();
+            self.frontiers.clear();
         }
-        let (sequence, region) = (span.segment.sequence, span.end / REGION_BYTES);
-        let before = self.demand.get(&(sequence, region.wrapping_sub(1))).copied().unwrap_or(0);
-        let here = self.demand.entry((sequence, region)).or_default();
-        *here += span.length() + GAP_BYTES_MAX;
-        if before + *here >= DENSE_BYTES { Access::Sequential } else { Access::Sparse }
+        let first = span.start / REGION_BYTES;
+        let mut nearby =
+            self.demand.get(&(span.segment, first.wrapping_sub(1))).map_or(0, |it| *it);
+        for region in first..=span.end / REGION_BYTES {
+            let start = span.start.max(region * REGION_BYTES);
+            let end = span.end.min((region + 1) * REGION_BYTES);
+            let demand = self.demand.entry((span.segment, region)).or_default();
+            *demand += (end - start).max(GAP_BYTES_MAX);
+            nearby += *demand;
+            if *demand >= FINISHED_BYTES && self.frontiers.get(&span.segment) < Some(&region) {
+                self.frontiers.insert(span.segment, region);
+                self.finished[0].push((span.segment, region));
+            }
+        }
+        if nearby >= DENSE_BYTES { Access::Sequential } else { Access::Sparse }
     }
 }
 
@@ -86,15 +107,23 @@ impl Reader {
 
     fn begin(&self, span: Place) -> Result<Arc<dyn Mapping>> {
         let mut state = self.state.lock();
-        let mut retired = HashMap::default();
+        let (mut retired, mut finished) = Default::default();
         if state.mapped_bytes >= MAPPED_BYTES_MAX {
-            (retired, state.mapped_bytes) = (std::mem::take(&mut state.mappings), 0);
+            state.mapped_bytes = 0;
+            retired = std::mem::take(&mut state.mappings);
+            finished = std::mem::take(&mut state.finished[1]);
+            state.finished.swap(0, 1);
         }
         state.mapped_bytes += span.length().max(MAPPED_BYTES_MIN);
         let access = state.choose_access(span);
         let known = state.mappings.get(&(span.segment, access)).cloned();
         drop(state);
         drop(retired);
+        for regions in finished.chunk_by(|one, next| *next == (one.0, one.1 + 1)) {
+            let (segment, start) = (regions[0].0, regions[0].1 * REGION_BYTES);
+            let file = self.folder.open(&segment.name())?;
+            file.evict(start..start + regions.len() as u64 * REGION_BYTES);
+        }
 
         let mapping = match known {
             Some(mapping) => mapping,

@@ -53,11 +53,13 @@ fn a_failed_checkpoint_loses_nothing_and_the_next_catches_up() -> Result<(), Sto
             rig.checkpoint()?;
             (0..6 + round).try_for_each(|_| rig.write(model.random(&mut random, 900)))?;
         }
+        assert!(rig.store.unwritten_index_bytes() > 0);
         disk.halt_after(steps);
         let finished = rig.checkpoint().is_ok();
         disk.heal();
         model.check(&rig.store, &mut random)?;
         rig.checkpoint()?;
+        assert_eq!(rig.store.unwritten_index_bytes(), 0);
         let rig = Rig::open(&disk.crash(), &small(FlushMode::Sync))?;
         assert_eq!((rig.ledger, rig.replayed), (Ledger::of(&model.entries), 0));
         assert_eq!(rig.notices, [""; 0]);

@@ -110,7 +110,7 @@ fn files_shortened_under_a_running_store_cause_errors_and_no_signal() -> Result<
     disk.open(name).unwrap().truncate(8192).unwrap();
     let error = rig.store.read(TopicId(0), QueueId(0), &[2..3, 4..5], 1).unwrap_err();
     assert!(error.to_string().contains(name), "{error}");
-    let error = rig.write(model.plain(vec![1; 20_000])).unwrap_err();
+    let error = rig.write(model.plain("through the mapping")).unwrap_err();
     assert!(error.to_string().contains(name), "{error}");
     Ok(())
 }
