@@ -29,10 +29,12 @@ const REGION_BYTES: u64 = 2 << 20;
 const DENSE_BYTES: u64 = 512 << 10;
 /// A region counts as read through once this much of it was asked for.
 const FINISHED_BYTES: u64 = REGION_BYTES / 8 * 7;
-const REGIONS_MAX: usize = 4096;
-const MAPPED_BYTES_MAX: u64 = 64 << 20;
-/// The kernel maps this much around any page that is loaded.
-const MAPPED_BYTES_MIN: u64 = 64 << 10;
+/// One page that is loaded may map its whole region, so regions are what the bound counts.
+const MAPPED_REGIONS_MAX: usize = 32;
+const FRONTIERS_MAX: usize = 4096;
+
+/// A segment, and a position in it divided by `REGION_BYTES`.
+type Region = (SegmentId, u64);
 
 #[derive(Debug)]
 pub(crate) struct Reader {
@@ -40,36 +42,45 @@ pub(crate) struct Reader {
     state: Mutex<State>,
 }
 
+/// What was read with one set of mappings.
+#[derive(Debug, Default)]
+struct Round {
+    /// How many bytes of each region were asked for.
+    demand: HashMap<Region, u64>,
+    /// The regions that were read through for the first time.
+    finished: Vec<Region>,
+}
+
 #[derive(Debug, Default)]
 struct State {
     mappings: HashMap<(SegmentId, Access), Arc<dyn Mapping>>,
-    mapped_bytes: u64,
-    /// How many bytes were asked for lately, by segment and region.
-    demand: HashMap<(SegmentId, u64), u64>,
-    /// The regions that were read through with the present mappings, and with those before.
-    finished: [Vec<(SegmentId, u64)>; 2],
+    present: Round,
+    previous: Round,
     /// The last region of each segment that was read through.
     frontiers: HashMap<SegmentId, u64>,
 }
 
 impl State {
+    fn demand(&self, region: Region) -> u64 {
+        [&self.present, &self.previous].iter().filter_map(|round| round.demand.get(&region)).sum()
+    }
+
     fn choose_access(&mut self, span: Place) -> Access {
-        if self.demand.len().max(self.frontiers.len()) >= REGIONS_MAX {
-            self.demand.clear();
-            self.frontiers.clear();
-        }
-        let first = span.start / REGION_BYTES;
-        let mut nearby =
-            self.demand.get(&(span.segment, first.wrapping_sub(1))).map_or(0, |it| *it);
-        for region in first..=span.end / REGION_BYTES {
-            let start = span.start.max(region * REGION_BYTES);
-            let end = span.end.min((region + 1) * REGION_BYTES);
-            let demand = self.demand.entry((span.segment, region)).or_default();
-            *demand += (end - start).max(GAP_BYTES_MAX);
-            nearby += *demand;
-            if *demand >= FINISHED_BYTES && self.frontiers.get(&span.segment) < Some(&region) {
-                self.frontiers.insert(span.segment, region);
-                self.finished[0].push((span.segment, region));
+        let (segment, first) = (span.segment, span.start / REGION_BYTES);
+        let mut nearby = self.demand((segment, first.wrapping_sub(1)));
+        for number in first..span.end.div_ceil(REGION_BYTES) {
+            let start = span.start.max(number * REGION_BYTES);
+            let end = span.end.min((number + 1) * REGION_BYTES);
+            let region = (segment, number);
+            *self.present.demand.entry(region).or_default() += (end - start).max(GAP_BYTES_MAX);
+            let demand = self.demand(region);
+            nearby += demand;
+            if demand >= FINISHED_BYTES && self.frontiers.get(&segment) < Some(&number) {
+                if self.frontiers.len() >= FRONTIERS_MAX {
+                    self.frontiers.clear();
+                }
+                self.frontiers.insert(segment, number);
+                self.present.finished.push(region);
             }
         }
         if nearby >= DENSE_BYTES { Access::Sequential } else { Access::Sparse }
@@ -108,13 +119,11 @@ impl Reader {
     fn begin(&self, span: Place) -> Result<Arc<dyn Mapping>> {
         let mut state = self.state.lock();
         let (mut retired, mut finished) = Default::default();
-        if state.mapped_bytes >= MAPPED_BYTES_MAX {
-            state.mapped_bytes = 0;
+        if state.present.demand.len() >= MAPPED_REGIONS_MAX {
             retired = std::mem::take(&mut state.mappings);
-            finished = std::mem::take(&mut state.finished[1]);
-            state.finished.swap(0, 1);
+            let ended = std::mem::take(&mut state.present);
+            finished = std::mem::replace(&mut state.previous, ended).finished;
         }
-        state.mapped_bytes += span.length().max(MAPPED_BYTES_MIN);
         let access = state.choose_access(span);
         let known = state.mappings.get(&(span.segment, access)).cloned();
         drop(state);
@@ -138,5 +147,34 @@ impl Reader {
             mapping.prefetch(span.range());
         }
         Ok(mapping)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::FaultyDisk;
+
+    #[test]
+    fn only_regions_that_are_dense_now_are_read_ahead() -> Result<()> {
+        let (folder, segment) = (Folder::new(Arc::new(FaultyDisk::new())), SegmentId::default());
+        folder.create(&segment.name())?;
+        let reader = Reader::new(folder);
+        let sequential_reads = |step: usize, length: u64| {
+            let starts = (0..512 << 20).step_by(step);
+            let spans = starts.map(|start| Place { segment, start, end: start + length });
+            let is_sequential = |span: &Place| {
+                let mapping = reader.begin(*span).unwrap();
+                let state = reader.state.lock();
+                assert!(state.present.demand.len() <= MAPPED_REGIONS_MAX);
+                let sequential = state.mappings.get(&(segment, Access::Sequential));
+                sequential.is_some_and(|sequential| Arc::ptr_eq(sequential, &mapping))
+            };
+            spans.filter(is_sequential).count()
+        };
+        assert_eq!(sequential_reads(1 << 20, 64 << 10), 0);
+        assert_eq!(sequential_reads(64 << 10, 64 << 10), 8192 - 7);
+        assert_eq!(sequential_reads(1 << 20, 64 << 10), 0);
+        Ok(())
     }
 }
