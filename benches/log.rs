@@ -140,7 +140,7 @@ impl Load {
         let run = Run::new(QUEUE, self.messages_per_run, self.traits, body);
         let group_bytes = self.runs * self.run_bytes;
         let (store, flushed_groups) = (&store, &AtomicU64::new(0));
-        let (cuts, waiting_cuts) = mpsc::channel();
+        let (cuts, waiting_cuts) = mpsc::sync_channel(1);
         let mut flush = move || {
             let flushed = flusher.flush().expect("a flush");
             store.publish(&flushed);

@@ -157,6 +157,39 @@ fn entries_beyond_a_cut_never_come_back() -> Result<(), StoreError> {
 }
 
 #[test]
+fn a_segment_from_an_abandoned_history_is_not_taken_on() -> Result<(), StoreError> {
+    let options = small(FlushMode::Async);
+    let (disk, mut model) = (FaultyDisk::new(), Model::default());
+    let mut rig = Rig::open(&disk, &options)?;
+    rig.writer.append(vec![model.plain("stale"), model.plain(vec![7; 20_000])])?;
+    let name = &names(&disk, ".log")[1];
+    let stale = contents(&disk, name);
+
+    let (disk, mut model) = (disk.crash(), Model::default());
+    Rig::open(&disk, &options)?.write(model.plain("fresh"))?;
+    disk.create(name).unwrap();
+    overwrite(&disk, name, 0, &stale);
+    assert_eq!(Rig::open(&disk, &options)?.ledger, Ledger::of(&model.entries));
+    Ok(())
+}
+
+#[test]
+fn a_power_cut_after_a_kill_during_the_first_start_leaves_a_store() -> Result<(), StoreError> {
+    let options = small(FlushMode::Async);
+    for steps in 0..10 {
+        let (disk, mut model) = (FaultyDisk::new(), Model::default());
+        disk.halt_after(steps);
+        let _ = Rig::open(&disk, &options);
+        disk.heal();
+        Rig::open(&disk, &options)?.writer.append(vec![model.plain("unflushed")])?;
+        for seed in 0..30 {
+            recover(&disk.crash_with_seed(seed), &options, &model, 0);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_frame_forged_in_a_body_neither_replays_nor_stops_a_start() -> Result<(), StoreError> {
     let options = small(FlushMode::Sync);
     // A twin of this store has the same salt, and yields real frames with high marks.

@@ -122,6 +122,17 @@ fn each_kind_of_mark_turns_a_bad_frame_into_a_refusal() -> Result<(), StoreError
 }
 
 #[test]
+fn the_manifest_vouches_for_the_first_group_of_a_segment() -> Result<(), StoreError> {
+    let disk = FaultyDisk::new();
+    Rig::open(&disk, &options())?.write(Model::default().plain("victim"))?;
+    let name = &names(&disk, ".log")[0];
+    flip(&disk, name, position_of(&disk, name, b"victim"));
+    let error = Rig::open(&disk, &options()).unwrap_err();
+    assert!(matches!(error, StoreError::Damaged { position: 4096, .. }), "{error}");
+    Ok(())
+}
+
+#[test]
 fn garbled_checkpoints_only_lengthen_the_replay() -> Result<(), StoreError> {
     let (disk, model) = sample();
     let checkpoints = names(&disk, ".checkpoint");
