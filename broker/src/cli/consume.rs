@@ -37,6 +37,7 @@ const STOP_GRACE: Duration = Duration::from_secs(1);
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
+    /// Need not exist yet
     topic: String,
     /// Take messages for this group, and ack each once it is printed. Without it, only look
     #[arg(long)]

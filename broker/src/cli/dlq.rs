@@ -1,6 +1,6 @@
 //! `apogee dlq`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use apogee_client::proto::{
     DeadLettersRequest, FindMessagesRequest, ListDeadLettersRequest, StoredMessage,
     find_messages_request::By,
@@ -94,11 +94,15 @@ impl Command {
                 let (topic, by) = (format!("{TOPIC_PREFIX}{group}"), Some(By::Id(id.clone())));
                 let request = FindMessagesRequest { topic, by, limit: 0 };
                 let found = session.call(admin.find_messages(request)).await?.messages;
-                ensure!(
-                    !found.is_empty(),
-                    "group {group} has no dead letter {id}; `apogee dlq ls {group}` lists them"
-                );
-                style.print(&found)
+                // A message that was redriven and failed again has several letters.
+                let newest = found
+                    .iter()
+                    .max_by_key(|found| found.message.as_ref().map(|letter| letter.offset));
+                style.print(newest.with_context(|| {
+                    format!(
+                        "group {group} has no dead letter {id}; `apogee dlq ls {group}` lists them"
+                    )
+                })?)
             }
             Self::Redrive { letters, format } => redrive(session, letters, format).await,
             Self::Purge { letters, confirmation, format } => {

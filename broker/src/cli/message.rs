@@ -83,7 +83,7 @@ impl Command {
             .or(time.map(|time| By::TimeMs(values::epoch_ms(time))));
         let request = FindMessagesRequest { topic: topic.unwrap_or_default(), by, limit };
         let found = session.call(session.client.admin().find_messages(request)).await?.messages;
-        style.print(&found)?;
+        style.print_all(&found)?;
         if found.is_empty() {
             output::note("no message matches");
         } else if found.len() == limit as usize && offset.is_none() {
@@ -94,17 +94,24 @@ impl Command {
 }
 
 impl Style {
-    pub fn print(self, messages: &[Found]) -> Result<()> {
-        let form = self.body.form();
+    pub fn print(self, found: &Found) -> Result<()> {
         if self.format.json {
-            return output::json(&messages.iter().map(|found| to_json(found, form)).collect());
+            return output::json(&to_json(found, self.body.form()));
+        }
+        fields(found, self.body.form()).print()?;
+        histories(&found.groups).print_section()
+    }
+
+    fn print_all(self, messages: &[Found]) -> Result<()> {
+        if self.format.json {
+            let values = messages.iter().map(|found| to_json(found, self.body.form()));
+            return output::json(&values.collect());
         }
         for (index, found) in messages.iter().enumerate() {
             if index > 0 {
                 output::line("")?;
             }
-            fields(found, form).print()?;
-            histories(&found.groups).print_section()?;
+            self.print(found)?;
         }
         Ok(())
     }

@@ -206,7 +206,9 @@ impl Seek {
         let apply = async {
             if skipped > 0 {
                 let skipped = count(skipped, "message");
-                confirmation.ask(&format!("move group {name} past {skipped} of {topic}")).await?;
+                confirmation
+                    .ask(&format!("make group {name} skip up to {skipped} of {topic}"))
+                    .await?;
             }
             let member = member.unwrap_or_default();
             let request = SeekRequest { group: name, topic, member, to, queue };
