@@ -1,1 +1,8 @@
-//! Apogee.
+//! Apogee, a durable message broker.
+//!
+//! Data moves one way: a front end ([`grpc`]) translates a request for the [`node`], which runs the
+//! rules of the [`engine`] against the clock and the disk. `docs/architecture.md` has the picture.
+
+pub mod engine;
+pub mod grpc;
+pub mod node;

@@ -16,6 +16,7 @@ mod printer;
 mod progress;
 mod record;
 mod send;
+mod serve;
 mod session;
 mod signals;
 mod timer;
@@ -49,6 +50,8 @@ pub struct Cli {
 
 #[derive(Debug, clap::Subcommand)]
 enum Command {
+    /// Run the broker
+    Serve(serve::Args),
     /// Send a message, or one for each line of standard input
     Send(send::Args),
     /// Print a topic's messages, for a group or just to look
@@ -79,6 +82,7 @@ impl Cli {
     pub fn run(self) -> Result<()> {
         let connection = self.connection;
         match self.command {
+            Command::Serve(args) => args.run(),
             Command::Send(args) => connection.run(async |session| args.run(session).await),
             Command::Consume(args) => connection.run(async |session| args.run(session).await),
             Command::Topic(verb) => connection.run(async |session| verb.run(session).await),

@@ -55,6 +55,16 @@ impl Description<'_> {
         self.postings.insert(Filed::new(topic, key, queue, self.run.offset + u64::from(latest)));
     }
 
+    /// Files any message of the run's topic.
+    pub fn file(&mut self, posting: crate::Posting) {
+        self.postings.insert(Filed::new(
+            self.queue.0,
+            posting.key,
+            posting.queue.0,
+            posting.offset,
+        ));
+    }
+
     fn count_tag(&mut self, tag: &str) -> u32 {
         let MemoryPart { tags, text, .. } = self.part;
         let value = self.tag_values.get(tag).copied().unwrap_or_else(|| {

@@ -1,0 +1,491 @@
+//! Decides which member of a group gets which message of a topic, and when.
+//!
+//! A dispatcher works on offsets. It asks its caller for [`Scan`]s of the index, leases what they
+//! find as [`Grant`]s whose bodies the caller loads, and turns answers into a [`Proposal`] for the
+//! log. Its own state is never stored: a new one starts from the ledger's progress.
+//!
+//! After any call, the caller should wake each member that [`Dispatcher::poll_call`] names.
+
+mod burial;
+mod hold;
+mod keys;
+mod lane;
+mod lanes;
+mod members;
+mod report;
+mod scan;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use apogee_proto::v1::{self, DeadReason, Order, Outcome};
+use apogee_storage::{QueueId, Timestamp};
+pub use burial::Burial;
+pub use members::{Identity, MemberId, Terms};
+pub use report::{OldLease, Report};
+pub use scan::Scan;
+
+use self::{
+    hold::Hold,
+    lane::{Context, Lane, Quota, Setback},
+    lanes::Lanes,
+    members::Members,
+};
+use super::{
+    Error, Generation, Ledger, Result, SubscriptionId,
+    clock::Now,
+    excerpt::{Excerpt, Freshness, Portion, Room},
+    ledger::Subscription,
+    limits::{self, LEASE_MAX},
+    record::{Event, EventKind},
+    sequencer::Proposal,
+};
+
+/// A delivery is cut at about this size.
+const DELIVERY_BYTES: u64 = 1 << 20;
+const MEMBERS_MAX: usize = 65_536;
+/// Nothing more is delivered while this many leases are out.
+const LEASES_MAX: usize = 250_000;
+const EVERYTHING: Range<u64> = 0..u64::MAX;
+
+/// Names one delivery. Ids start from the time, so they rise across dispatchers and restarts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LeaseId(pub u64);
+
+/// The settings of the group and the topic that bear on delivery.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub order: Order,
+    pub lease: Duration,
+    max_attempts: u32,
+    backoff_ms: Vec<u64>,
+    ttl_ms: u64,
+    dead_letter_expired: bool,
+}
+
+impl Policy {
+    fn of(ledger: &Ledger, subscription: &Subscription) -> Self {
+        let (group, topic) = (ledger.group_of(subscription), &ledger.topic_of(subscription).spec);
+        Self {
+            order: group.order(),
+            lease: Duration::from_millis(group.lease_ms),
+            max_attempts: group.max_attempts,
+            backoff_ms: group.backoff_ms.clone(),
+            ttl_ms: topic.ttl_ms,
+            dead_letter_expired: topic.dead_letter_expired,
+        }
+    }
+
+    fn is_spent(&self, failures: u32) -> bool {
+        self.max_attempts != 0 && failures >= self.max_attempts
+    }
+
+    fn backoff(&self, failures: u32) -> Duration {
+        let step = self.backoff_ms.get(failures as usize - 1).or(self.backoff_ms.last());
+        Duration::from_millis(step.copied().unwrap_or(0))
+    }
+}
+
+/// Messages leased to a member. The caller loads them, in order and as far as `room` allows, and
+/// reports each grant to [`Dispatcher::loaded`].
+#[derive(Debug)]
+pub struct Offer {
+    pub grants: Vec<Grant>,
+    pub room: Room,
+    pub freshness: Freshness,
+}
+
+#[derive(Debug)]
+pub struct Grant {
+    pub lease: LeaseId,
+    pub queue: QueueId,
+    pub portions: Vec<Portion>,
+}
+
+#[derive(Debug)]
+struct Lease {
+    queue: QueueId,
+    hold: Hold,
+    /// Whose credit it takes. `None` once a detached member has left, and for a burial.
+    member: Option<MemberId>,
+    holder: Arc<Identity>,
+    detached: bool,
+    since: Instant,
+    /// `None` until its messages are loaded.
+    deadline: Option<Instant>,
+    bytes_per_message: u64,
+}
+
+#[derive(Debug)]
+pub struct Dispatcher {
+    subscription: SubscriptionId,
+    generation: Generation,
+    lanes: Lanes,
+    members: Members,
+    leases: BTreeMap<LeaseId, Lease>,
+    deadlines: BTreeSet<(Instant, LeaseId)>,
+    /// The lease ids that this dispatcher has given out.
+    issued: Range<u64>,
+    /// Of the latest delivery, to guess how many messages fit in the next.
+    bytes_per_message: u64,
+    events: Vec<Event>,
+}
+
+impl Dispatcher {
+    /// Starts from the progress in `ledger`. It delivers nothing before [`Self::refresh`].
+    pub fn new(ledger: &Ledger, subscription: &Subscription, now: Now) -> Self {
+        let first_lease = (now.time.0 << 16).max(subscription.generation().0);
+        Self {
+            subscription: subscription.id,
+            generation: subscription.generation(),
+            lanes: Lanes::new(Policy::of(ledger, subscription), subscription.queues()),
+            members: Members::default(),
+            leases: BTreeMap::new(),
+            deadlines: BTreeSet::new(),
+            issued: first_lease..first_lease,
+            bytes_per_message: 1024,
+            events: Vec::new(),
+        }
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.lanes.policy
+    }
+
+    /// Learns of new messages, purges and settings from the *committed* ledger.
+    pub fn refresh(&mut self, ledger: &Ledger, now: Now) {
+        let Ok(subscription) = ledger.generation(self.generation) else { return };
+        self.lanes.policy = Policy::of(ledger, subscription);
+        let mut lanes = self.lanes.iter().peekable();
+        let mut changed: Vec<_> =
+            ledger.topic_of(subscription).queues_for(self.subscription).collect();
+        changed.retain(|&(queue, bounds)| {
+            while lanes.next_if(|&(earlier, _)| earlier < queue).is_some() {}
+            lanes.peek().is_none_or(|&(own, lane)| own != queue || lane.bounds != bounds)
+        });
+        drop(lanes);
+        for (queue, bounds) in changed {
+            self.lanes.edit(queue, now, |lane, context| lane.set_bounds(bounds, context));
+        }
+    }
+
+    pub fn join(&mut self, terms: Terms) -> Result<MemberId> {
+        if self.members.len() >= MEMBERS_MAX {
+            return Err(Error::LimitReached {
+                what: "members in this group",
+                limit: MEMBERS_MAX,
+                remedy: "use fewer consumers, each with more workers",
+            });
+        }
+        Ok(self.members.join(terms))
+    }
+
+    /// Ends a member's leases, but for those that a detached one was sent. That counts no attempt:
+    /// most of what a member has prefetched, it has never seen.
+    pub fn leave(&mut self, id: MemberId, now: Now) {
+        for id in self.members.leave(id).into_iter().flat_map(|member| member.leases) {
+            let lease = self.leases.get_mut(&id).expect("a member's leases exist");
+            lease.member = None;
+            if !lease.detached || lease.deadline.is_none() {
+                self.give_back(id, EVERYTHING, Setback::Released, now);
+            }
+        }
+    }
+
+    /// A member that should call [`Self::take`] now.
+    pub fn poll_call(&mut self) -> Option<MemberId> {
+        self.members.call(self.ready_units())
+    }
+
+    /// Leases messages to a member. After `None` it waits until [`Self::poll_call`] names it.
+    pub fn take(&mut self, id: MemberId, now: Now) -> Option<Offer> {
+        let units = Some(self.members.share(id, self.ready_units())).filter(|&units| units > 0)?;
+        let member = self.members.get(id)?;
+        let room_bytes = (member.terms.prefetch_bytes - member.held_bytes).min(DELIVERY_BYTES);
+        let messages = member.credit().min(room_bytes.div_ceil(self.bytes_per_message));
+        let mut quota = Quota { messages, units, prefetch: member.terms.prefetch };
+        let (holder, detached) = (member.terms.identity.clone(), member.terms.detached);
+
+        let mut grants = Vec::new();
+        while quota.messages > 0
+            && quota.units > 0
+            && let Some(queue) = self.lanes.ready.next()
+        {
+            let hold =
+                self.lanes.edit(queue, now, |lane, context| lane.take(false, &mut quota, context));
+            let lease = self.lease(queue, hold, Some(id), holder.clone(), detached, now);
+            grants.push(Grant { lease, queue, portions: self.portions(lease) });
+        }
+        let member = self.members.get(id)?;
+        member.held += messages - quota.messages;
+        member.leases.extend(grants.iter().map(|grant| grant.lease));
+        let freshness = Freshness { now: now.time, ttl_ms: self.policy().ttl_ms };
+        Some(Offer { grants, room: Room::new(room_bytes as usize), freshness })
+    }
+
+    /// Starts a lease on what `excerpt` holds, and takes back the rest of its grant.
+    pub fn loaded(&mut self, id: LeaseId, mut excerpt: Excerpt, now: Now) -> Option<v1::Delivery> {
+        self.edit_lease(id, now, |lane, hold, context| {
+            excerpt
+                .expired
+                .iter()
+                .for_each(|offsets| lane.doom(offsets.clone(), DeadReason::Expired));
+            for offsets in excerpt.expired.iter().cloned().chain(Some(excerpt.until..u64::MAX)) {
+                lane.give_back(hold, offsets, Setback::Released, context);
+            }
+        });
+        let lease = self.leases.get_mut(&id)?;
+        if !excerpt.expired.is_empty() {
+            // The later messages of an expired one's key went back with it.
+            excerpt.retain(|offset| lease.hold.contains(offset));
+        }
+        let member =
+            lease.member.and_then(|member| self.members.get(member)).expect("it awaits its grant");
+        lease.bytes_per_message = (excerpt.bytes as u64).div_ceil(lease.hold.count());
+        self.bytes_per_message = lease.bytes_per_message;
+        member.held_bytes += lease.bytes_per_message * lease.hold.count();
+        member.terms.limit -= lease.hold.count();
+        let duration = member.terms.lease;
+        self.extend(id, duration, now);
+        Some(v1::Delivery { lease: id.0, runs: excerpt.runs })
+    }
+
+    /// Applies a consumer's answer to a delivery of this generation.
+    pub fn answer(&mut self, answer: &v1::Answer, now: Now) -> Result<()> {
+        let (id, queue) = (LeaseId(answer.lease), QueueId(answer.queue));
+        let offsets = answer.offset..answer.offset.saturating_add(answer.count.into());
+        let lane = self
+            .lanes
+            .get(queue)
+            .filter(|lane| !offsets.is_empty() && offsets.end <= lane.bounds.end);
+        let earlier = (self.generation.0..self.issued.start).contains(&id.0);
+        if !lane.is_some_and(|lane| {
+            earlier || self.issued.contains(&id.0) && lane.has_scanned(&offsets)
+        }) {
+            return Err(Error::UnknownReceipt);
+        }
+        let live = self
+            .leases
+            .get(&id)
+            .is_some_and(|lease| lease.queue == queue && lease.deadline.is_some());
+
+        let setback = match Outcome::try_from(answer.outcome) {
+            Ok(Outcome::Ack) if live => {
+                let acked = self
+                    .edit_lease(id, now, |lane, hold, context| lane.ack(hold, offsets, context));
+                return acked.expect("it is live");
+            }
+            Ok(Outcome::Ack) => {
+                return self.lanes.edit(queue, now, |lane, context| {
+                    lane.ack(&mut Hold::default(), offsets, context)
+                });
+            }
+            Ok(Outcome::Nack) => {
+                Setback::Failed(answer.delay_ms.map(limits::check_retry_delay).transpose()?)
+            }
+            Ok(Outcome::Release) => Setback::Released,
+            Ok(Outcome::Reject) if live => Setback::Rejected,
+            Ok(Outcome::Reject) => return Err(Error::LeaseLost),
+            Err(unknown) => {
+                return Err(Error::InvalidArgument(format!("the outcome has an {unknown}")));
+            }
+        };
+        // Once its lease has ended a message is coming back anyway.
+        if live {
+            self.give_back(id, offsets, setback, now);
+        }
+        Ok(())
+    }
+
+    /// Makes a lease last `duration` from now.
+    pub fn renew(&mut self, id: LeaseId, duration: Duration, now: Now) -> Result<()> {
+        if !(self.generation.0..self.issued.end).contains(&id.0) {
+            return Err(Error::UnknownReceipt);
+        }
+        self.leases.get(&id).and_then(|lease| lease.deadline).ok_or(Error::LeaseLost)?;
+        self.extend(id, duration, now);
+        Ok(())
+    }
+
+    /// Ends the leases and back-offs that have run out by `now`, and says whether a lease did.
+    pub fn handle_timeouts(&mut self, now: Now) -> bool {
+        let leases = self.leases.len();
+        while let Some(&(_, id)) =
+            self.deadlines.first().filter(|&&(deadline, _)| deadline <= now.instant)
+        {
+            self.give_back(id, EVERYTHING, Setback::Failed(Some(Duration::ZERO)), now);
+        }
+        while let Some((_, queue)) =
+            self.lanes.next_alarm().filter(|&(alarm, _)| alarm <= now.instant)
+        {
+            self.lanes.edit(queue, now, |lane, _| lane.wake(now.instant));
+        }
+        self.leases.len() < leases
+    }
+
+    /// When to call [`Self::handle_timeouts`].
+    pub fn next_timeout(&self) -> Option<Instant> {
+        let deadline = self.deadlines.first().map(|&(deadline, _)| deadline);
+        deadline.into_iter().chain(self.lanes.next_alarm().map(|(alarm, _)| alarm)).min()
+    }
+
+    /// Whether [`Self::poll_scans`] or [`Self::poll_burial`] has work.
+    pub fn has_chores(&self) -> bool {
+        !self.lanes.doomed.is_empty()
+            || self.members.len() > 0 && self.lanes.wants_scan(self.is_starving())
+    }
+
+    /// Scans to run and hand to [`Self::scanned`] before asking again. There are none without a
+    /// member, so that an absent group passes over nothing that its next filter may want.
+    pub fn poll_scans(&mut self, now: Now) -> Vec<Scan> {
+        if self.members.len() == 0 {
+            Vec::new()
+        } else {
+            self.lanes.next_scans(self.is_starving(), now)
+        }
+    }
+
+    pub fn scanned(&mut self, scan: Scan, now: Now) {
+        self.lanes.edit(scan.queue, now, |lane, context| lane.scanned(scan, context));
+    }
+
+    pub fn has_proposal(&self) -> bool {
+        !self.lanes.dirty.is_empty()
+    }
+
+    /// Everything that has changed since the last call. Proposals must be logged in order.
+    pub fn take_proposal(&mut self, now: Now) -> Proposal {
+        let mut changes = Vec::new();
+        while let Some(queue) = self.lanes.dirty.next() {
+            let take = |lane: &mut Lane, _: Context<'_>| {
+                (std::mem::take(&mut lane.delta), std::mem::take(&mut lane.failed))
+            };
+            let (delta, failed) = self.lanes.edit(queue, now, take);
+            changes.push(delta.into_record(self.generation, queue));
+            failed.into_iter().for_each(|offsets| self.note(EventKind::Failed, queue, offsets));
+        }
+        Proposal { changes, events: std::mem::take(&mut self.events) }
+    }
+
+    /// Whether it has no member, lease or dead letter in hand, so that dropping it loses nothing.
+    pub fn is_idle(&self) -> bool {
+        self.members.len() == 0 && self.leases.is_empty() && self.lanes.doomed.is_empty()
+    }
+
+    fn ready_units(&self) -> u64 {
+        if self.leases.len() < LEASES_MAX { self.lanes.ready_units } else { 0 }
+    }
+
+    fn is_starving(&self) -> bool {
+        self.lanes.ready_units == 0 && self.members.any_in_line()
+    }
+
+    fn lease(
+        &mut self,
+        queue: QueueId,
+        hold: Hold,
+        member: Option<MemberId>,
+        holder: Arc<Identity>,
+        detached: bool,
+        now: Now,
+    ) -> LeaseId {
+        let id = LeaseId(self.issued.end);
+        self.issued.end += 1;
+        let since = now.instant;
+        self.leases.insert(
+            id,
+            Lease {
+                queue,
+                hold,
+                member,
+                holder,
+                detached,
+                since,
+                deadline: None,
+                bytes_per_message: 0,
+            },
+        );
+        id
+    }
+
+    fn portions(&self, id: LeaseId) -> Vec<Portion> {
+        let lease = &self.leases[&id];
+        let progress = &self.lanes.get(lease.queue).expect("a lease has a lane").progress;
+        let ranges = lease.hold.ranges().into_iter();
+        if progress.retries.is_empty() {
+            return ranges.map(|offsets| Portion { offsets, attempt: 1 }).collect();
+        }
+        let stretches = ranges.flat_map(|offsets| progress.retries_in(offsets));
+        stretches
+            .map(|(offsets, retry)| Portion { offsets, attempt: retry.failures.saturating_add(1) })
+            .collect()
+    }
+
+    fn extend(&mut self, id: LeaseId, duration: Duration, now: Now) {
+        let lease = self.leases.get_mut(&id).expect("the caller found it");
+        let deadline = (now.instant + duration).min(lease.since + LEASE_MAX);
+        lease.deadline.replace(deadline).map(|earlier| self.deadlines.remove(&(earlier, id)));
+        self.deadlines.insert((deadline, id));
+        // No stream's end will tell its holder of a restart, so its keys must stay held across one.
+        if lease.detached {
+            let until = Timestamp(now.after(deadline.saturating_duration_since(now.instant)).0 + 1);
+            let ranges = lease.hold.keyed_ranges();
+            self.lanes.edit(lease.queue, now, |lane, _| {
+                ranges.into_iter().for_each(|offsets| lane.defer(offsets, until))
+            });
+        }
+    }
+
+    fn give_back(&mut self, id: LeaseId, offsets: Range<u64>, setback: Setback, now: Now) {
+        self.edit_lease(id, now, |lane, hold, context| {
+            lane.give_back(hold, offsets, setback, context)
+        });
+    }
+
+    /// Changes what a lease holds, returns the credit, and ends the lease if nothing is left.
+    fn edit_lease<T>(
+        &mut self,
+        id: LeaseId,
+        now: Now,
+        edit: impl FnOnce(&mut Lane, &mut Hold, Context<'_>) -> T,
+    ) -> Option<T> {
+        let lease = self.leases.get_mut(&id)?;
+        let before = lease.hold.count();
+        let result =
+            self.lanes.edit(lease.queue, now, |lane, context| edit(lane, &mut lease.hold, context));
+        let (freed, ended) = (before - lease.hold.count(), lease.hold.count() == 0);
+        if let Some(member_id) = lease.member {
+            let member = self.members.get(member_id).expect("a lease's member exists");
+            member.held -= freed;
+            member.held_bytes -= freed * lease.bytes_per_message;
+            if ended {
+                member.leases.remove(&id);
+            }
+            self.members.credited(member_id);
+        }
+        if ended {
+            lease.deadline.map(|deadline| self.deadlines.remove(&(deadline, id)));
+            self.leases.remove(&id);
+        }
+        Some(result)
+    }
+
+    fn note(&mut self, kind: EventKind, queue: QueueId, offsets: Range<u64>) {
+        let (generation, subscription) = (self.generation.0, self.subscription.0);
+        let event = |offset| Event {
+            kind: kind.into(),
+            queue: queue.0,
+            offset,
+            generation,
+            subscription,
+            due_ms: 0,
+        };
+        self.events.extend(offsets.map(event));
+    }
+}

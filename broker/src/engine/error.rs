@@ -1,0 +1,175 @@
+//! Why a request was refused. The text names the cause and the remedy; the code is for programs.
+
+use std::time::Duration;
+
+use apogee_proto::{Malformed, v1::ErrorCode};
+use apogee_storage::MessageNumber;
+use humantime::format_duration;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    InvalidArgument(String),
+    #[error(
+        "{name:?} is not a valid {kind} name; use 1 to {bytes_max} letters, digits, '_', '-', '%' \
+         and '|'"
+    )]
+    InvalidName { kind: &'static str, name: String, bytes_max: usize },
+    #[error(
+        "the batch is malformed at message {index}: {cause}; encode it as apogee.v1.Batch, with \
+         the .proto files of this broker's version"
+    )]
+    MalformedBatch { index: usize, cause: Malformed },
+    #[error("{0}")]
+    InvalidMessage(String),
+    #[error(
+        "message is {size_bytes} bytes and the broker accepts at most {limit_bytes}; split the \
+         message, or start the broker with a larger --max-message-size"
+    )]
+    MessageTooLarge { size_bytes: usize, limit_bytes: usize },
+    #[error("the batch holds more than {limit} messages; split it")]
+    BatchTooLarge { limit: usize },
+    #[error(
+        "the delay is {} and the broker accepts at most {}; shorten it (times are in \
+         milliseconds), or start the broker with a larger --max-delay",
+        format_duration(*delay), format_duration(*limit)
+    )]
+    DelayTooLong { delay: Duration, limit: Duration },
+    #[error(
+        "a delayed message cannot keep its place among those of its order key; drop one of the two"
+    )]
+    DelayWithOrderKey,
+    #[error("a message in a transaction cannot be delayed; drop the delay, or send it on its own")]
+    DelayInTransaction,
+    #[error(
+        "sequence {number} of producer {producer:?} was already used for other messages; give \
+         each new request a higher number, and each producer instance its own name"
+    )]
+    SequenceReused { producer: String, number: u64 },
+    #[error(
+        "sequence {number} of producer {producer:?} is older than the broker remembers, so it may \
+         or may not be stored; to store it regardless, send it under a new number"
+    )]
+    SequenceForgotten { producer: String, number: u64 },
+
+    #[error("there is no topic {0:?}; `apogee topic ls` lists those that exist")]
+    NoTopic(String),
+    #[error("there is no group {0:?}; `apogee group ls` lists those that exist")]
+    NoGroup(String),
+    #[error(
+        "group {group:?} does not read topic {topic:?}; `apogee group info {group}` lists what it \
+         reads"
+    )]
+    NoSubscription { group: String, topic: String },
+    #[error("topic {topic:?} has no queue {queue}; its queues are 0 to {}", queues - 1)]
+    NoQueue { topic: String, queue: u32, queues: u32 },
+    #[error("there is no transaction {0}; use the number that its send returned")]
+    NoTransaction(MessageNumber),
+    #[error("no delayed message has the id {0:?}; `apogee timer ls` lists those that are pending")]
+    NoTimer(String),
+    #[error(
+        "group {group:?} has no dead letter {id:?}; `apogee dlq ls {group}` lists those it has"
+    )]
+    NoLetter { group: String, id: String },
+    #[error("{kind} {name:?} already exists; `apogee {kind} edit` changes it")]
+    AlreadyExists { kind: &'static str, name: String },
+    #[error("the broker already holds {limit} {what}; {remedy}")]
+    LimitReached { what: &'static str, limit: usize, remedy: &'static str },
+    #[error("offset {offset} is past the end of queue {queue}, which is {end}; use one up to that")]
+    OffsetOutOfRange { queue: u32, offset: u64, end: u64 },
+
+    #[error("the receipt is not one that this broker gave out; pass it exactly as it was received")]
+    UnknownReceipt,
+    #[error(
+        "the lease has ended, so the message may be delivered again; answer sooner, renew the \
+         lease, or ask for a longer one"
+    )]
+    LeaseLost,
+    #[error(
+        "the group was moved by a seek or a new filter, or was deleted, so its earlier receipts \
+         are void; subscribe or read its offsets again"
+    )]
+    Moved,
+    #[error(
+        "group {group:?} is reading topic {topic:?} with {current}, {members}, and this consumer \
+         asks for {asked}; use the same filter or another group, or stop the other members first"
+    )]
+    FilterConflict { group: String, topic: String, current: String, asked: String, members: String },
+    #[error(
+        "group {group:?} is reading topic {topic:?} by acks, {members}, so it cannot commit \
+         offsets; use another group, or stop those members first"
+    )]
+    CommitConflict { group: String, topic: String, members: String },
+    #[error(
+        "group {group:?} has the order \"{current}\", not \"{asked}\", and keeps it once it has \
+         read a topic; use that order, or another group"
+    )]
+    OrderConflict { group: String, current: &'static str, asked: &'static str },
+    #[error("the filter is not valid at character {place}: {cause}")]
+    InvalidFilter { place: usize, cause: String },
+
+    #[error("transaction {transaction} was already {decided}, and the first decision is final")]
+    DecisionConflict { transaction: MessageNumber, decided: &'static str },
+    #[error("message {0:?} has already fallen due, so it is too late to cancel it")]
+    AlreadyDue(String),
+
+    #[error("the broker is stopping; try again once it is back")]
+    Stopping,
+    #[error("the broker cannot write its log and is stopping, so the outcome is unknown: {0}")]
+    LogFailed(String),
+    #[error("{0}")]
+    Storage(String),
+}
+
+impl Error {
+    pub fn code(&self) -> ErrorCode {
+        match self {
+            Self::InvalidArgument(_) => ErrorCode::InvalidArgument,
+            Self::InvalidName { .. } => ErrorCode::InvalidName,
+            Self::MalformedBatch { .. } => ErrorCode::MalformedBatch,
+            Self::InvalidMessage(_) => ErrorCode::InvalidMessage,
+            Self::MessageTooLarge { .. } | Self::BatchTooLarge { .. } => ErrorCode::TooLarge,
+            Self::DelayTooLong { .. } => ErrorCode::DelayTooLong,
+            Self::DelayWithOrderKey => ErrorCode::DelayWithOrderKey,
+            Self::DelayInTransaction => ErrorCode::DelayInTransaction,
+            Self::SequenceReused { .. } | Self::SequenceForgotten { .. } => {
+                ErrorCode::SequenceConflict
+            }
+            Self::NoTopic(_)
+            | Self::NoGroup(_)
+            | Self::NoSubscription { .. }
+            | Self::NoQueue { .. }
+            | Self::NoTransaction(_)
+            | Self::NoLetter { .. }
+            | Self::NoTimer(_) => ErrorCode::NotFound,
+            Self::AlreadyExists { .. } => ErrorCode::AlreadyExists,
+            Self::LimitReached { .. } => ErrorCode::LimitReached,
+            Self::OffsetOutOfRange { .. } => ErrorCode::OffsetOutOfRange,
+            Self::UnknownReceipt => ErrorCode::UnknownReceipt,
+            Self::LeaseLost => ErrorCode::LeaseLost,
+            Self::Moved => ErrorCode::Moved,
+            Self::FilterConflict { .. }
+            | Self::CommitConflict { .. }
+            | Self::OrderConflict { .. } => ErrorCode::GroupConflict,
+            Self::InvalidFilter { .. } => ErrorCode::InvalidFilter,
+            Self::DecisionConflict { .. } => ErrorCode::DecisionConflict,
+            Self::AlreadyDue(_) => ErrorCode::AlreadyDue,
+            Self::Stopping | Self::LogFailed(_) => ErrorCode::Unavailable,
+            Self::Storage(_) => ErrorCode::Storage,
+        }
+    }
+}
+
+impl From<apogee_storage::StoreError> for Error {
+    fn from(error: apogee_storage::StoreError) -> Self {
+        Self::Storage(error.to_string())
+    }
+}
+
+impl From<Error> for apogee_proto::v1::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.code(), error.to_string())
+    }
+}

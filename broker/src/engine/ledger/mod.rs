@@ -1,0 +1,383 @@
+//! The state that the log builds: topics, groups, progress, timers and transactions.
+//!
+//! The ledger changes only in [`Ledger::apply`], and reads no disk, clock or setting. So the same
+//! entries always give the same ledger, and a checkpoint plus the tail equals a full replay.
+
+mod producers;
+mod progress;
+mod snapshot;
+mod subscription;
+mod topic;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use apogee_storage::{Entry, MessageNumber, Payload, QueueId, Timestamp, TopicId};
+pub use producers::Recall;
+pub use progress::{Delta, Progress, Retry};
+use prost::Message as _;
+pub use subscription::{Ending, Subscription};
+pub use topic::{Bounds, TimerState, Topic};
+
+use self::producers::Producers;
+use super::{
+    Error, Generation, GroupId, Result, Settings, SubscriptionId,
+    limits::{DEAD_LETTER_PREFIX, abridged},
+    record::{self, Change, Counters, GroupSpec, Record},
+};
+
+/// Message numbers jump by this much with each term. It is more than can be unsynced, so a number
+/// that an asynchronous reply gave out before a power cut is never given out again.
+const NUMBER_JUMP: u64 = 1 << 32;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ledger {
+    counters: Counters,
+    topics: BTreeMap<TopicId, Topic>,
+    topic_names: BTreeMap<String, TopicId>,
+    groups: BTreeMap<GroupId, GroupSpec>,
+    group_names: BTreeMap<String, GroupId>,
+    subscriptions: BTreeMap<SubscriptionId, Subscription>,
+    subscription_names: BTreeMap<(GroupId, TopicId, String), SubscriptionId>,
+    generations: BTreeMap<Generation, SubscriptionId>,
+    transactions: BTreeMap<MessageNumber, OpenTransaction>,
+    producers: Producers,
+}
+
+/// A half message that awaits its decision.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OpenTransaction {
+    pub topic: TopicId,
+    pub queue: QueueId,
+    pub offset: u64,
+    pub producer_group: Arc<str>,
+    pub checks: u32,
+    pub check_at: Timestamp,
+}
+
+impl OpenTransaction {
+    pub fn wants_check(&self, settings: &Settings, now: Timestamp) -> bool {
+        now >= self.check_at && self.checks < settings.checks_max
+    }
+
+    /// Its last check went unanswered. It stays hidden until someone decides it.
+    pub fn is_parked(&self, settings: &Settings, now: Timestamp) -> bool {
+        now >= self.check_at && self.checks >= settings.checks_max
+    }
+}
+
+/// Whose readers should look again after some entries were applied.
+#[derive(Debug, Default)]
+pub struct Touched {
+    pub topics: Vec<TopicId>,
+    /// A topic or a group was created, changed or deleted.
+    pub catalog: bool,
+}
+
+/// An entry that does not follow from the ledger: damage, or a later version's work.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Mismatch(String);
+
+type Applied = std::result::Result<(), Mismatch>;
+
+impl Ledger {
+    pub fn apply(&mut self, entry: &Entry, touched: &mut Touched) -> Applied {
+        let record = match &entry.payload {
+            Payload::Control(record) | Payload::Runs { note: record, .. } => decode(record)?,
+            Payload::Blank | Payload::Membership(_) => Record::default(),
+        };
+        self.apply_decoded(entry, record, touched)
+    }
+
+    /// As [`Self::apply`], for the maker of `entry`, who still has its `record`.
+    pub(super) fn apply_decoded(
+        &mut self,
+        entry: &Entry,
+        record: Record,
+        touched: &mut Touched,
+    ) -> Applied {
+        self.counters.time_ms = entry.time.0;
+        match &entry.payload {
+            Payload::Blank if self.counters.next_number == 0 => {
+                self.counters.next_number = NUMBER_JUMP
+            }
+            Payload::Blank => {
+                self.counters.next_number =
+                    (self.counters.next_number / NUMBER_JUMP + 2) * NUMBER_JUMP;
+            }
+            Payload::Runs { topic: id, runs, .. } => {
+                let topic = self.topics.get_mut(id).ok_or_else(|| unknown("topic", id.0))?;
+                for run in runs {
+                    if run.number.0 != self.counters.next_number || !topic.extend(run) {
+                        let (queue, offset) = (run.queue, run.offset);
+                        return Err(Mismatch(format!(
+                            "offset {offset} of queue {queue} in topic {id} is out of sequence"
+                        )));
+                    }
+                    self.counters.next_number += u64::from(run.count);
+                }
+                if touched.topics.last() != Some(id) {
+                    touched.topics.push(*id);
+                }
+            }
+            Payload::Membership(_) | Payload::Control(_) => {}
+        }
+        self.change_all(record, touched)
+    }
+
+    fn change_all(&mut self, record: Record, touched: &mut Touched) -> Applied {
+        record.changes.into_iter().try_for_each(|item| {
+            let later =
+                || Mismatch("it holds a record that only a later version of Apogee knows".into());
+            self.change(item.change.ok_or_else(later)?, touched)
+        })
+    }
+
+    fn change(&mut self, change: Change, touched: &mut Touched) -> Applied {
+        touched.catalog |=
+            matches!(change, Change::Topic(_) | Change::TopicDeleted(_) | Change::Group(_));
+        match change {
+            Change::Sent(sent) => self.producers.remember(sent),
+            Change::Advanced(advanced) => {
+                self.generation_mut(advanced.generation)?.advance(&advanced)
+            }
+            Change::Committed(committed) => {
+                self.generation_mut(committed.generation)?.reposition(&committed.cursors)
+            }
+            Change::Topic(spec) => {
+                let id = TopicId(spec.id);
+                self.counters.last_topic = self.counters.last_topic.max(spec.id);
+                self.topic_names.insert(spec.name.clone(), id);
+                self.topics.entry(id).or_default().spec = spec;
+            }
+            Change::TopicDeleted(id) => {
+                let topic = self.topics.remove(&TopicId(id)).ok_or_else(|| unknown("topic", id))?;
+                self.topic_names.remove(&topic.spec.name);
+                topic.subscriptions.iter().for_each(|&subscription| self.unsubscribe(subscription));
+                if topic.open_transactions > 0 {
+                    self.transactions.retain(|_, transaction| transaction.topic.0 != id);
+                }
+            }
+            Change::Bounds(bounds) => {
+                let queue = QueueId(bounds.queue);
+                let topic = self
+                    .topics
+                    .get_mut(&TopicId(bounds.topic))
+                    .ok_or_else(|| unknown("topic", bounds.topic))?;
+                topic.set_bounds(queue, bounds.low, bounds.end);
+                for id in &topic.subscriptions {
+                    self.subscriptions.get_mut(id).expect("it is listed").purge(queue, bounds.low);
+                }
+                touched.topics.push(TopicId(bounds.topic));
+            }
+            Change::Group(spec) => {
+                self.counters.last_group = self.counters.last_group.max(spec.id);
+                self.group_names.insert(spec.name.clone(), GroupId(spec.id));
+                self.groups.insert(GroupId(spec.id), spec);
+            }
+            Change::GroupDeleted(id) => {
+                let group = self.groups.remove(&GroupId(id)).ok_or_else(|| unknown("group", id))?;
+                self.group_names.remove(&group.name);
+                let ids: Vec<_> = self.subscriptions_of(GroupId(id)).map(|each| each.id).collect();
+                ids.into_iter().for_each(|subscription| self.unsubscribe(subscription));
+            }
+            Change::Subscribed(subscribed) => self.subscribe(subscribed)?,
+            Change::Unsubscribed(id) => self.unsubscribe(SubscriptionId(id)),
+            Change::Timers(timers) => {
+                self.topic_mut(timers.topic)?.timers = TimerState::from(&timers)
+            }
+            Change::Opened(opened) => self.open(opened)?,
+            Change::Decided(decided) => {
+                for number in record::unpack(&decided.numbers).flatten() {
+                    let closed = self.transactions.remove(&MessageNumber(number));
+                    let closed = closed.ok_or_else(|| unknown("transaction", number))?;
+                    self.topic_mut(closed.topic.0)?.open_transactions -= 1;
+                }
+            }
+            Change::Cleared(cleared) => {
+                self.topic_mut(cleared.topic)?.cleared.extend(record::unpack(&cleared.offsets));
+            }
+            Change::Counters(counters) => self.counters = counters,
+        }
+        Ok(())
+    }
+
+    fn subscribe(&mut self, subscribed: record::Subscribed) -> Applied {
+        let (id, generation) = (SubscriptionId(subscribed.id), Generation(subscribed.generation));
+        self.counters.last_subscription = self.counters.last_subscription.max(id.0);
+        self.counters.last_generation = self.counters.last_generation.max(generation.0);
+        self.topic_mut(subscribed.topic)?.subscriptions.insert(id);
+        self.generations.insert(generation, id);
+        if let Some(subscription) = self.subscriptions.get_mut(&id) {
+            self.generations.remove(&subscription.generation());
+            subscription.begin_era(subscribed);
+        } else {
+            let subscription = Subscription::new(subscribed);
+            self.subscription_names.insert(subscription.name(), id);
+            self.subscriptions.insert(id, subscription);
+        }
+        Ok(())
+    }
+
+    fn unsubscribe(&mut self, id: SubscriptionId) {
+        let Some(subscription) = self.subscriptions.remove(&id) else { return };
+        self.generations.remove(&subscription.generation());
+        self.subscription_names.remove(&subscription.name());
+        if let Some(topic) = self.topics.get_mut(&subscription.topic) {
+            topic.subscriptions.remove(&id);
+        }
+    }
+
+    fn open(&mut self, opened: record::Opened) -> Applied {
+        let producer_group: Arc<str> = opened.producer_group.into();
+        let mut added = 0;
+        for nth in 0..u64::from(opened.count) {
+            let transaction = OpenTransaction {
+                topic: TopicId(opened.topic),
+                queue: QueueId(opened.start.queue),
+                offset: opened.start.offset + nth,
+                producer_group: producer_group.clone(),
+                checks: opened.checks,
+                check_at: Timestamp(opened.check_at_ms),
+            };
+            let number = MessageNumber(opened.start.number + nth);
+            added += u64::from(self.transactions.insert(number, transaction).is_none());
+        }
+        self.topic_mut(opened.topic)?.open_transactions += added;
+        Ok(())
+    }
+
+    fn topic_mut(&mut self, id: u32) -> std::result::Result<&mut Topic, Mismatch> {
+        self.topics.get_mut(&TopicId(id)).ok_or_else(|| unknown("topic", id))
+    }
+
+    fn generation_mut(
+        &mut self,
+        generation: u64,
+    ) -> std::result::Result<&mut Subscription, Mismatch> {
+        let id = self.generations.get(&Generation(generation));
+        id.and_then(|id| self.subscriptions.get_mut(id))
+            .ok_or_else(|| unknown("generation", generation))
+    }
+
+    pub(super) fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    /// The time of the latest entry.
+    pub fn time(&self) -> Timestamp {
+        Timestamp(self.counters.time_ms)
+    }
+
+    /// Every topic, by name.
+    pub fn topics(&self) -> impl ExactSizeIterator<Item = &Topic> {
+        self.topic_names.values().map(|id| &self.topics[id])
+    }
+
+    pub fn topic(&self, id: TopicId) -> Option<&Topic> {
+        self.topics.get(&id)
+    }
+
+    pub fn find_topic(&self, name: &str) -> Option<&Topic> {
+        self.topic_names.get(name).map(|id| &self.topics[id])
+    }
+
+    pub fn topic_named(&self, name: &str) -> Result<&Topic> {
+        self.find_topic(name).ok_or_else(|| Error::NoTopic(abridged(name)))
+    }
+
+    /// The topic with this name, or every topic if the name is empty.
+    pub fn topics_named(&self, name: &str) -> Result<Vec<&Topic>> {
+        Ok(if name.is_empty() { self.topics().collect() } else { vec![self.topic_named(name)?] })
+    }
+
+    /// The topic of a group's dead letters, once there has been one.
+    pub fn dead_letters(&self, group: &str) -> Option<&Topic> {
+        self.find_topic(&format!("{DEAD_LETTER_PREFIX}{group}"))
+    }
+
+    /// Every group, by name.
+    pub fn groups(&self) -> impl ExactSizeIterator<Item = &GroupSpec> {
+        self.group_names.values().map(|id| &self.groups[id])
+    }
+
+    /// The group of a subscription, which cannot outlive it.
+    pub fn group_of(&self, subscription: &Subscription) -> &GroupSpec {
+        &self.groups[&subscription.group]
+    }
+
+    /// The topic of a subscription, which cannot outlive it.
+    pub fn topic_of(&self, subscription: &Subscription) -> &Topic {
+        &self.topics[&subscription.topic]
+    }
+
+    pub fn find_group(&self, name: &str) -> Option<&GroupSpec> {
+        self.group_names.get(name).map(|id| &self.groups[id])
+    }
+
+    pub fn group_named(&self, name: &str) -> Result<&GroupSpec> {
+        self.find_group(name).ok_or_else(|| Error::NoGroup(abridged(name)))
+    }
+
+    pub fn subscription_count(&self) -> usize {
+        self.subscriptions.len()
+    }
+
+    /// The subscription that is in `generation` now.
+    pub fn generation(&self, generation: Generation) -> Result<&Subscription> {
+        self.generations.get(&generation).map(|id| &self.subscriptions[id]).ok_or(Error::Moved)
+    }
+
+    pub fn subscription(&self, id: SubscriptionId) -> Option<&Subscription> {
+        self.subscriptions.get(&id)
+    }
+
+    pub fn find_subscription(&self, name: SubscriptionName<'_>) -> Option<&Subscription> {
+        let (group, topic) = (self.group_names.get(name.group)?, self.topic_names.get(name.topic)?);
+        let id = self.subscription_names.get(&(*group, *topic, name.member.into()))?;
+        Some(&self.subscriptions[id])
+    }
+
+    pub fn subscriptions_of(&self, group: GroupId) -> impl Iterator<Item = &Subscription> {
+        let from = self.subscription_names.range((group, TopicId(0), String::new())..);
+        from.take_while(move |(name, _)| name.0 == group).map(|(_, id)| &self.subscriptions[id])
+    }
+
+    pub fn subscriptions_to<'a>(
+        &'a self,
+        topic: &'a Topic,
+    ) -> impl Iterator<Item = &'a Subscription> {
+        topic.subscriptions.iter().map(|id| &self.subscriptions[id])
+    }
+
+    pub fn transactions(&self) -> &BTreeMap<MessageNumber, OpenTransaction> {
+        &self.transactions
+    }
+
+    /// What is known of a producer's sequence number.
+    pub fn recall(&self, producer: &str, sequence: u64) -> Recall<'_> {
+        self.producers.recall(producer, sequence)
+    }
+}
+
+/// A subscription as users name it. `member` is empty unless it is a broadcast member's.
+#[derive(Clone, Copy, Debug)]
+pub struct SubscriptionName<'a> {
+    pub group: &'a str,
+    pub topic: &'a str,
+    pub member: &'a str,
+}
+
+impl SubscriptionName<'_> {
+    pub fn not_found(self) -> Error {
+        Error::NoSubscription { group: abridged(self.group), topic: abridged(self.topic) }
+    }
+}
+
+fn decode(record: &[u8]) -> std::result::Result<Record, Mismatch> {
+    Record::decode(record).map_err(|error| Mismatch(error.to_string()))
+}
+
+fn unknown(kind: &str, id: impl std::fmt::Display) -> Mismatch {
+    Mismatch(format!("it names {kind} {id}, which does not exist"))
+}

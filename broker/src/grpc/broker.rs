@@ -1,0 +1,159 @@
+//! The service `apogee.v1.Broker`.
+
+use apogee_proto::v1::{self, Outcome, broker_server::Broker};
+use tonic::{Request, Response, Streaming};
+
+use super::{
+    Reply, Service, receipt, reply,
+    streams::{self, Outgoing},
+};
+use crate::{
+    engine::{self, dispatcher::LeaseId, excerpt::singles},
+    node::Receipt,
+};
+
+#[tonic::async_trait]
+impl Broker for Service {
+    type SendStreamStream = Outgoing<v1::SendReply>;
+    type SubscribeStream = Outgoing<v1::SubscribeResponse>;
+    type ReadStream = Outgoing<v1::ReadResponse>;
+    type ChecksStream = Outgoing<v1::Check>;
+
+    async fn describe(&self, _: Request<v1::DescribeRequest>) -> Reply<v1::DescribeResponse> {
+        Ok(Response::new(self.0.describe()))
+    }
+
+    async fn send(&self, request: Request<v1::SendRequest>) -> Reply<v1::SendResponse> {
+        reply(self.0.confirm(self.0.send(request.into_inner()).await?).await)
+    }
+
+    async fn send_stream(
+        &self,
+        request: Request<Streaming<v1::SendRequest>>,
+    ) -> Reply<Self::SendStreamStream> {
+        Ok(Response::new(streams::sends(self.0.clone(), request.into_inner())))
+    }
+
+    async fn subscribe(
+        &self,
+        request: Request<Streaming<v1::SubscribeRequest>>,
+    ) -> Reply<Self::SubscribeStream> {
+        Ok(Response::new(streams::subscription(
+            self.0.clone(),
+            address(&request),
+            request.into_inner(),
+        )))
+    }
+
+    async fn receive(&self, request: Request<v1::ReceiveRequest>) -> Reply<v1::ReceiveResponse> {
+        let address = address(&request);
+        let v1::ReceiveRequest {
+            topic,
+            group,
+            member,
+            filter,
+            start,
+            order,
+            client,
+            lease_ms,
+            max_messages,
+            wait_ms,
+        } = request.into_inner();
+        let prefetch = max_messages.max(1);
+        let join = v1::Join {
+            topic,
+            group,
+            member,
+            filter,
+            start,
+            order,
+            client,
+            lease_ms,
+            prefetch,
+            ..Default::default()
+        };
+        let (generation, deliveries) = self.0.receive(&join, address, wait_ms).await?;
+        let messages = deliveries.iter().flat_map(|delivery| {
+            singles(&delivery.runs).map(move |single| {
+                let (queue, offset) = (single.run.queue, single.offset);
+                v1::LeasedMessage {
+                    receipt: receipt::write(Receipt {
+                        generation,
+                        lease: LeaseId(delivery.lease),
+                        queue,
+                        offset,
+                    }),
+                    id: single.id(),
+                    queue,
+                    offset,
+                    stored_at_ms: single.run.stored_at_ms,
+                    attempt: single.run.attempt,
+                    message: Some(single.decode()),
+                }
+            })
+        });
+        Ok(Response::new(v1::ReceiveResponse { messages: messages.collect() }))
+    }
+
+    async fn ack(&self, request: Request<v1::AckRequest>) -> Reply<v1::AckResponse> {
+        let answer = v1::Answer { outcome: Outcome::Ack.into(), ..Default::default() };
+        self.0.answer(receipts(&request.get_ref().receipts)?, answer).await?;
+        Ok(Response::new(v1::AckResponse {}))
+    }
+
+    async fn nack(&self, request: Request<v1::NackRequest>) -> Reply<v1::NackResponse> {
+        let request = request.into_inner();
+        let outcome = if request.reject { Outcome::Reject } else { Outcome::Nack };
+        let answer = v1::Answer {
+            outcome: outcome.into(),
+            delay_ms: request.delay_ms,
+            ..Default::default()
+        };
+        self.0.answer(receipts(&request.receipts)?, answer).await?;
+        Ok(Response::new(v1::NackResponse {}))
+    }
+
+    async fn renew(&self, request: Request<v1::RenewRequest>) -> Reply<v1::RenewResponse> {
+        let request = request.into_inner();
+        self.0.renew(receipts(&request.receipts)?, request.lease_ms).await?;
+        Ok(Response::new(v1::RenewResponse {}))
+    }
+
+    async fn pull(&self, request: Request<v1::PullRequest>) -> Reply<v1::PullResponse> {
+        reply(self.0.pull(request.into_inner()).await)
+    }
+
+    async fn read(&self, request: Request<v1::ReadRequest>) -> Reply<Self::ReadStream> {
+        let (reader, first) = self.0.reader(request.into_inner()).await?;
+        Ok(Response::new(streams::reading(self.0.clone(), reader, first)))
+    }
+
+    async fn get_offsets(
+        &self,
+        request: Request<v1::GetOffsetsRequest>,
+    ) -> Reply<v1::GetOffsetsResponse> {
+        reply(self.0.offsets(request.into_inner()).await)
+    }
+
+    async fn commit(&self, request: Request<v1::CommitRequest>) -> Reply<v1::CommitResponse> {
+        let generation = self.0.commit(request.into_inner()).await?;
+        Ok(Response::new(v1::CommitResponse { generation: generation.0 }))
+    }
+
+    async fn decide(&self, request: Request<v1::DecideRequest>) -> Reply<v1::DecideResponse> {
+        reply(self.0.decide(request.into_inner()).await)
+    }
+
+    async fn checks(&self, request: Request<v1::ChecksRequest>) -> Reply<Self::ChecksStream> {
+        let checker = self.0.checker(request.into_inner().producer_group)?;
+        Ok(Response::new(streams::checks(self.0.clone(), checker)))
+    }
+}
+
+fn address<T>(request: &Request<T>) -> String {
+    request.remote_addr().map(|address| address.to_string()).unwrap_or_default()
+}
+
+fn receipts(texts: &[String]) -> engine::Result<Vec<Receipt>> {
+    texts.iter().map(|text| receipt::read(text)).collect()
+}

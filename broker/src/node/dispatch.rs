@@ -1,0 +1,461 @@
+//! Runs dispatchers: one task each for its scans, timeouts and dead letters.
+//!
+//! Consumers call the dispatcher themselves, under its lock, and load their own deliveries. Its
+//! proposals are sequenced under that lock too, so they reach the log in order.
+//!
+//! Locks are taken in this order: [`Dispatches`], a dispatcher, then the sequencer or the ledger.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use apogee_proto::v1;
+use apogee_storage::{Run, TopicId};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
+
+use super::{
+    log::{Log, Pending},
+    reads,
+};
+use crate::engine::{
+    Dispatcher, Error, Generation, Ledger, Result,
+    clock::Now,
+    dispatcher::{Burial, Identity, MemberId, Offer, Scan, Terms},
+    excerpt::Excerpt,
+    filter::Filter,
+    ledger::SubscriptionName,
+};
+
+/// How long a caller of unary receives counts as a member after each call, and how long an idle
+/// dispatcher is kept.
+const LINGER: Duration = Duration::from_secs(10);
+/// How long progress that no client waits for may stay unlogged.
+const LAZY: Duration = Duration::from_millis(200);
+const BURIAL_BYTES: usize = 4 << 20;
+
+/// The running dispatchers.
+#[derive(Debug, Default)]
+pub struct Dispatches(Mutex<BTreeMap<Generation, Arc<Dispatch>>>);
+
+/// While this is held, no dispatcher starts or ends and no member joins.
+pub struct Registry<'a> {
+    running: MutexGuard<'a, BTreeMap<Generation, Arc<Dispatch>>>,
+    dispatches: &'a Arc<Dispatches>,
+}
+
+#[derive(Debug)]
+pub struct Dispatch {
+    pub generation: Generation,
+    log: Arc<Log>,
+    topic: TopicId,
+    /// The group, the topic and the broadcast member.
+    names: [String; 3],
+    filter: Arc<Filter>,
+    /// What was sequenced before it started.
+    basis: Pending<()>,
+    state: Mutex<State>,
+    chores: Notify,
+    /// Signalled each time the task runs out of work.
+    quiet: Notify,
+}
+
+#[derive(Debug)]
+struct State {
+    dispatcher: Dispatcher,
+    bells: BTreeMap<MemberId, Arc<Notify>>,
+    closed: Option<Error>,
+    /// When the sleeping task will wake by itself. `None` while it works.
+    wakes_at: Option<Instant>,
+    unlogged_since: Option<Instant>,
+    last_caller: Option<(Instant, Arc<Identity>)>,
+}
+
+impl Dispatches {
+    pub fn lock(self: &Arc<Self>) -> Registry<'_> {
+        Registry { running: self.0.lock(), dispatches: self }
+    }
+
+    pub fn get(&self, generation: Generation) -> Option<Arc<Dispatch>> {
+        self.0.lock().get(&generation).cloned()
+    }
+
+    pub fn close_all(&self) {
+        std::mem::take(&mut *self.0.lock())
+            .values()
+            .for_each(|dispatch| dispatch.close(Error::Stopping));
+    }
+}
+
+impl Registry<'_> {
+    /// The dispatcher of `generation`, which is started if need be.
+    pub fn open(&mut self, log: &Arc<Log>, generation: Generation) -> Result<Arc<Dispatch>> {
+        if let Some(dispatch) = self.running.get(&generation) {
+            return Ok(dispatch.clone());
+        }
+        let now = log.now();
+        let found = log.sequence(|sequencer| {
+            let ledger = sequencer.ledger();
+            let subscription = ledger.generation(generation)?;
+            let names = [
+                &ledger.group_of(subscription).name,
+                &ledger.topic_of(subscription).spec.name,
+                &subscription.member,
+            ];
+            let dispatcher = Dispatcher::new(ledger, subscription, now);
+            Ok((
+                dispatcher,
+                subscription.topic,
+                names.map(Clone::clone),
+                subscription.filter().cloned(),
+            ))
+        });
+        let ((dispatcher, topic, names, filter), basis) = found?.split();
+        let state = State {
+            dispatcher,
+            bells: BTreeMap::new(),
+            closed: None,
+            wakes_at: None,
+            unlogged_since: None,
+            last_caller: None,
+        };
+        let dispatch = Arc::new(Dispatch {
+            generation,
+            log: log.clone(),
+            topic,
+            names,
+            filter: Arc::new(Filter::new(filter.as_ref())?),
+            basis,
+            state: Mutex::new(state),
+            chores: Notify::new(),
+            quiet: Notify::new(),
+        });
+        self.running.insert(generation, dispatch.clone());
+        tokio::spawn(dispatch.clone().run(self.dispatches.clone()));
+        Ok(dispatch)
+    }
+
+    /// Ends the dispatcher of `generation`, unless someone consumes through it: then it says who.
+    pub fn vacate(&mut self, generation: Generation) -> std::result::Result<(), String> {
+        if let Some(dispatch) = self.running.get(&generation) {
+            let state = dispatch.state.lock();
+            if let Some(consumer) = state.dispatcher.any_consumer() {
+                return Err(format!("as {consumer} is"));
+            }
+            if let Some((_, caller)) =
+                state.last_caller.as_ref().filter(|(called, _)| called.elapsed() < LINGER)
+            {
+                return Err(format!("as {caller} did within the last {} s", LINGER.as_secs()));
+            }
+        }
+        self.running.remove(&generation).inspect(|dispatch| dispatch.close(Error::Moved));
+        Ok(())
+    }
+
+    /// Ends the dispatchers whose generation has ended.
+    pub fn close_orphans(&mut self, log: &Log) {
+        let fate = |ledger: &Ledger, dispatch: &Dispatch| {
+            ledger.generation(dispatch.generation).err()?;
+            let name = dispatch.name();
+            let found = ledger.topic_named(name.topic).and(ledger.group_named(name.group));
+            Some(found.err().unwrap_or_else(|| {
+                ledger.find_subscription(name).map_or(name.not_found(), |_| Error::Moved)
+            }))
+        };
+        self.running.retain(|_, dispatch| {
+            log.peek(|ledger| fate(ledger, dispatch)).map(|error| dispatch.close(error)).is_none()
+        });
+    }
+}
+
+impl Dispatch {
+    fn name(&self) -> SubscriptionName<'_> {
+        let [group, topic, member] = &self.names;
+        SubscriptionName { group, topic, member }
+    }
+
+    /// Waits until the dispatcher knows of every message that was confirmed before this call.
+    pub async fn catch_up(&self) -> Result<()> {
+        self.log.applied(self.basis.clone()).await?;
+        self.log.catch_up().await?;
+        self.refresh()
+    }
+
+    fn refresh(&self) -> Result<()> {
+        self.with(|dispatcher, now| dispatcher.refresh(&self.log.ledger(), now))
+    }
+
+    /// Calls the dispatcher, and wakes whoever has work after that.
+    pub fn with<T>(&self, call: impl FnOnce(&mut Dispatcher, Now) -> T) -> Result<T> {
+        self.with_state(|state, now| Ok(call(&mut state.dispatcher, now)))
+    }
+
+    /// As [`Self::with`], and logs all that has changed.
+    pub fn with_logged<T>(
+        &self,
+        call: impl FnOnce(&mut Dispatcher, Now) -> T,
+    ) -> Result<Pending<T>> {
+        self.with_state(|state, now| {
+            let result = call(&mut state.dispatcher, now);
+            Ok(self.propose(state, Vec::new(), now)?.map(|()| result))
+        })
+    }
+
+    fn with_state<T>(&self, call: impl FnOnce(&mut State, Now) -> Result<T>) -> Result<T> {
+        let mut state = self.state.lock();
+        state.closed.clone().map_or(Ok(()), Err)?;
+        let now = self.log.now();
+        let result = call(&mut state, now);
+        while let Some(member) = state.dispatcher.poll_call() {
+            state.bells[&member].notify_one();
+        }
+        if state.dispatcher.has_proposal() {
+            state.unlogged_since.get_or_insert(now.instant);
+        }
+        let sooner = |planned| state.next_timeout().is_some_and(|timeout| timeout < planned);
+        if state.wakes_at.is_some_and(|planned| state.dispatcher.has_chores() || sooner(planned)) {
+            state.wakes_at = None;
+            self.chores.notify_one();
+        }
+        result
+    }
+
+    fn propose(&self, state: &mut State, letters: Vec<Run>, now: Now) -> Result<Pending<()>> {
+        state.unlogged_since = None;
+        let proposal = state.dispatcher.take_proposal(now);
+        self.log.sequence(|sequencer| sequencer.advance(self.generation, proposal, letters))
+    }
+
+    fn close(&self, error: Error) {
+        let mut state = self.state.lock();
+        if state.closed.is_none() {
+            // This fails only if the generation or the log has ended, and then nothing is owed.
+            let _ = self.propose(&mut state, Vec::new(), self.log.now());
+            state.closed = Some(error);
+        }
+        state.bells.values().for_each(|bell| bell.notify_one());
+        self.chores.notify_one();
+    }
+
+    async fn run(self: Arc<Self>, dispatches: Arc<Dispatches>) {
+        let Err(error) = self.work(&dispatches).await else { return };
+        if let Error::Storage(_) = error {
+            tracing::error!(
+                group = self.name().group,
+                topic = self.name().topic,
+                "delivery stopped: {error}"
+            );
+        }
+        let mut registry = dispatches.lock();
+        registry.close_orphans(&self.log);
+        registry.running.retain(|_, running| !Arc::ptr_eq(running, &self));
+        self.close(error);
+    }
+
+    /// Returns once the dispatcher has been idle for long, and is no longer listed.
+    async fn work(self: &Arc<Self>, dispatches: &Dispatches) -> Result<()> {
+        let mut watcher = self.log.watch(Some(self.topic));
+        self.catch_up().await?;
+        loop {
+            if watcher.take_change() {
+                self.refresh()?;
+            }
+            let (scans, burial, wakes_at) =
+                self.with_state(|state, now| self.poll_work(state, now))?;
+            if !scans.is_empty() {
+                self.scan(scans).await?;
+            }
+            if let Some(burial) = burial {
+                self.bury(burial).await?;
+            }
+            let Some(wakes_at) = wakes_at else {
+                tokio::task::consume_budget().await;
+                continue;
+            };
+            self.quiet.notify_waiters();
+            tokio::select! {
+                biased;
+                () = watcher.changed() => {
+                    self.state.lock().wakes_at = None;
+                    self.refresh()?;
+                }
+                () = self.chores.notified() => {}
+                () = tokio::time::sleep_until(wakes_at.into()) => if self.retire(dispatches) {
+                    return Ok(());
+                },
+            }
+        }
+    }
+
+    /// The work to do now, or else when to look again.
+    fn poll_work(
+        &self,
+        state: &mut State,
+        now: Now,
+    ) -> Result<(Vec<Scan>, Option<Burial>, Option<Instant>)> {
+        let lease_ended = state.dispatcher.handle_timeouts(now);
+        if lease_ended || state.unlogged_since.is_some_and(|since| now.instant >= since + LAZY) {
+            let _ = self.propose(state, Vec::new(), now)?;
+        }
+        let (scans, burial) = (state.dispatcher.poll_scans(now), state.dispatcher.poll_burial(now));
+        let idle = scans.is_empty() && burial.is_none();
+        state.wakes_at =
+            idle.then(|| state.next_timeout().into_iter().fold(now.instant + LINGER, Instant::min));
+        Ok((scans, burial, state.wakes_at))
+    }
+
+    fn retire(self: &Arc<Self>, dispatches: &Dispatches) -> bool {
+        let mut running = dispatches.0.lock();
+        let state = self.state.lock();
+        let called =
+            state.last_caller.as_ref().is_some_and(|(called, _)| called.elapsed() < LINGER);
+        // The list and this task hold the only two references to one that nobody is about to use.
+        let unused = Arc::strong_count(self) == 2 && state.closed.is_none();
+        let idle =
+            unused && !called && state.dispatcher.is_idle() && !state.dispatcher.has_proposal();
+        idle && running.remove(&self.generation).is_some()
+    }
+
+    async fn scan(&self, mut scans: Vec<Scan>) -> Result<()> {
+        let (topic, filter) = (self.topic, self.filter.clone());
+        let recent = self.log.is_recent(
+            topic,
+            &filter,
+            scans.iter().map(|scan| (scan.queue, scan.offsets.start)),
+        );
+        let job = move |store: &_| {
+            for scan in &mut scans {
+                let (queue, offsets) = (scan.queue, scan.offsets.clone());
+                let until = reads::select(store, topic, queue, offsets, &filter, |found, keys| {
+                    scan.found(found, keys)
+                })?;
+                scan.offsets.end = scan.offsets.end.min(until);
+            }
+            Ok(scans)
+        };
+        let scans = self.log.read(recent, job).await?;
+        self.with(|dispatcher, now| {
+            scans.into_iter().for_each(|scan| dispatcher.scanned(scan, now))
+        })
+    }
+
+    async fn bury(self: &Arc<Self>, mut burial: Burial) -> Result<()> {
+        let this = self.clone();
+        let job = move |store: &apogee_storage::Store| {
+            let stored = store.read(this.topic, burial.queue, &burial.wanted(), BURIAL_BYTES)?;
+            Ok((burial.letters(&stored, this.name()), burial))
+        };
+        let (letters, burial) = self.log.read_cold(job).await?;
+        let logged = self.with_state(|state, now| {
+            state.dispatcher.buried(burial, now);
+            self.propose(state, letters, now)
+        });
+        self.log.applied(logged?).await
+    }
+}
+
+impl State {
+    fn next_timeout(&self) -> Option<Instant> {
+        self.unlogged_since
+            .map(|since| since + LAZY)
+            .into_iter()
+            .chain(self.dispatcher.next_timeout())
+            .min()
+    }
+}
+
+/// One member of a group. Dropping it leaves the group.
+#[derive(Debug)]
+pub struct Consumer {
+    pub(super) dispatch: Arc<Dispatch>,
+    id: MemberId,
+    pub(super) terms: Terms,
+    bell: Arc<Notify>,
+}
+
+impl Consumer {
+    pub(super) fn join(dispatch: Arc<Dispatch>, terms: Terms) -> Result<Self> {
+        let bell = Arc::new(Notify::new());
+        let id = dispatch.with_state(|state, _| {
+            let id = state.dispatcher.join(terms.clone())?;
+            state.bells.insert(id, bell.clone());
+            Ok(id)
+        })?;
+        Ok(Self { dispatch, id, terms, bell })
+    }
+
+    /// Waits for messages and leases them. The deliveries are never empty.
+    pub async fn next(&self) -> Result<Vec<v1::Delivery>> {
+        loop {
+            let deliveries = self.load(self.offer().await?).await?;
+            if !deliveries.is_empty() {
+                return Ok(deliveries);
+            }
+        }
+    }
+
+    /// Waits for this member's turn. Safe to cancel.
+    pub(super) async fn offer(&self) -> Result<Offer> {
+        loop {
+            match self.dispatch.with(|dispatcher, now| dispatcher.take(self.id, now))? {
+                Some(offer) => return Ok(offer),
+                None => self.bell.notified().await,
+            }
+        }
+    }
+
+    /// Waits until the dispatcher has looked at every message that it knows of.
+    pub(super) async fn quiet(&self) {
+        let quiet = self.dispatch.quiet.notified();
+        self.dispatch.chores.notify_one();
+        quiet.await;
+    }
+
+    pub(super) async fn load(&self, offer: Offer) -> Result<Vec<v1::Delivery>> {
+        let Offer { grants, mut room, freshness } = offer;
+        let (log, topic) = (&self.dispatch.log, self.dispatch.topic);
+        let starts = grants.iter().map(|grant| (grant.queue, grant.portions[0].offsets.start));
+        let recent = log.is_recent(topic, &Filter::default(), starts);
+        let job = move |store: &_| {
+            let load = |grant: crate::engine::dispatcher::Grant| match room.is_full() {
+                true => Ok((grant.lease, Excerpt::default())),
+                false => Ok((
+                    grant.lease,
+                    reads::load(store, topic, grant.queue, &grant.portions, &mut room, freshness)?,
+                )),
+            };
+            grants.into_iter().map(load).collect::<Result<Vec<_>>>()
+        };
+        let loaded = log.read(recent, job).await?;
+        let (deliveries, holds) = self.dispatch.with_state(|state, now| {
+            let start = |(lease, excerpt)| state.dispatcher.loaded(lease, excerpt, now);
+            let deliveries = loaded.into_iter().filter_map(start).collect();
+            // An ordered lease that outlives its call is logged before anyone holds it.
+            let holds = self.terms.detached && state.dispatcher.has_proposal();
+            Ok((
+                deliveries,
+                holds.then(|| self.dispatch.propose(state, Vec::new(), now)).transpose()?,
+            ))
+        })?;
+        if let Some(holds) = holds {
+            log.accepted(holds).await?;
+        }
+        Ok(deliveries)
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        // A dispatcher that has closed has no members to lose.
+        let _ = self.dispatch.with_state(|state, now| {
+            state.dispatcher.leave(self.id, now);
+            state.bells.remove(&self.id);
+            if self.terms.detached {
+                state.last_caller = Some((now.instant, self.terms.identity.clone()));
+            }
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,117 @@
+//! One running broker: the engine, joined to the clock, the disk and the async runtime.
+//!
+//! Front ends call a [`Node`] and nothing else. It speaks in the types of `apogee.v1`, which are the
+//! broker's own vocabulary, and leaves every rule to the engine.
+
+mod admin;
+mod consume;
+mod dead_letters;
+mod dispatch;
+mod lag;
+mod log;
+mod pull;
+mod reads;
+mod search;
+mod send;
+mod timers;
+mod transactions;
+mod writer;
+
+use std::sync::Arc;
+
+use apogee_proto::v1;
+use apogee_storage::{Disk, FlushMode, StoreError};
+pub use consume::Receipt;
+pub use dispatch::Consumer;
+pub use log::Pending;
+pub use pull::Reader;
+use tokio_util::sync::CancellationToken;
+pub use transactions::Checker;
+
+use self::{dispatch::Dispatches, lag::SqlCounts, log::Log, timers::Timers, writer::Threads};
+use crate::engine::{Error, Result, Settings, limits::BATCH_MESSAGES_MAX};
+
+#[derive(Debug)]
+pub struct Node {
+    settings: Arc<Settings>,
+    flush: FlushMode,
+    log: Arc<Log>,
+    threads: parking_lot::Mutex<Option<Threads>>,
+    dispatches: Arc<Dispatches>,
+    timers: Arc<Timers>,
+    sql_counts: Arc<SqlCounts>,
+    stopping: CancellationToken,
+}
+
+impl Node {
+    /// Recovers what `disk` holds and starts serving it. Call it within a tokio runtime.
+    pub fn open(
+        disk: Arc<dyn Disk>,
+        options: apogee_storage::Options,
+        settings: Settings,
+    ) -> std::result::Result<Arc<Self>, StoreError> {
+        let (settings, flush) = (Arc::new(settings), options.flush);
+        let (log, threads) = writer::start(disk, options, settings.clone())?;
+        Ok(Arc::new(Self {
+            dispatches: Arc::default(),
+            timers: Timers::start(log.clone()),
+            sql_counts: Arc::default(),
+            stopping: CancellationToken::new(),
+            threads: Some(threads).into(),
+            settings,
+            flush,
+            log,
+        }))
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn describe(&self) -> v1::DescribeResponse {
+        v1::DescribeResponse {
+            version: env!("CARGO_PKG_VERSION").into(),
+            max_message_bytes: self.settings.message_bytes_max as u64,
+            max_request_bytes: self.settings.request_bytes_max() as u64,
+            max_batch_messages: BATCH_MESSAGES_MAX as u32,
+            sync_flush: self.flush == FlushMode::Sync,
+        }
+    }
+
+    /// Waits until what `pending` did may be confirmed to the client.
+    pub async fn confirm<T>(&self, pending: Pending<T>) -> Result<T> {
+        self.log.accepted(pending).await
+    }
+
+    /// Resolves when the log can no longer be written, which is the end of this node.
+    pub async fn failed(&self) -> Error {
+        self.log.failed().await
+    }
+
+    /// Ends streams and long polls. Requests that are under way are still confirmed.
+    pub fn stop(&self) {
+        self.stopping.cancel();
+    }
+
+    /// Resolves after [`Self::stop`].
+    pub async fn stopping(&self) -> Error {
+        self.stopping.cancelled().await;
+        Error::Stopping
+    }
+
+    /// Makes everything durable, writes a checkpoint and releases the disk. It blocks.
+    pub fn close(&self) -> Result<()> {
+        self.stop();
+        self.dispatches.close_all();
+        self.threads.lock().take().map_or(Ok(()), |threads| threads.finish(&self.log))
+    }
+
+    /// Runs `work` unless the node stops first.
+    async fn unless_stopping<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            result = work => result,
+            error = self.stopping() => Err(error),
+        }
+    }
+}

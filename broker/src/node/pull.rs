@@ -1,0 +1,395 @@
+//! Consuming by offsets: pulls, group-less readers, commits and seeks.
+
+use std::{
+    collections::BTreeMap,
+    ops::{ControlFlow, Range},
+    sync::Arc,
+    time::Duration,
+};
+
+use apogee_proto::v1::{self, Cursor, start::At};
+use apogee_storage::{QueueId, Store, Timestamp, TopicId};
+use tokio::time::Instant;
+
+use super::{Node, log::Watcher, reads};
+use crate::engine::{
+    Error, Generation, Result,
+    excerpt::{Freshness, Portion, Room},
+    filter::{Filter, Test},
+    ledger::{Bounds, SubscriptionName},
+    limits, push_range,
+};
+
+const PULL_MESSAGES_DEFAULT: u64 = 256;
+const PAGE_MESSAGES_MAX: u64 = 65_536;
+const PAGE_BYTES_DEFAULT: u64 = 1 << 20;
+const PAGE_BYTES_MAX: u64 = 16 << 20;
+const PAGE_QUEUES_MAX: usize = 1024;
+/// The most offsets that one page looks through for a tag.
+const TAG_SPAN: u64 = 1 << 22;
+/// How long a pull goes on past its wait while messages keep failing its filter.
+const LOOKING_MAX: Duration = Duration::from_millis(200);
+
+/// What to read from some queues of a topic, in this order.
+struct Page {
+    topic: TopicId,
+    spans: Vec<(QueueId, Range<u64>)>,
+    filter: Arc<Filter>,
+    messages_max: u64,
+    room: Room,
+    freshness: Freshness,
+}
+
+impl Page {
+    /// The messages, and where each queue that was read is to go on.
+    fn read(mut self, store: &Store) -> Result<v1::ReadResponse> {
+        let mut response = v1::ReadResponse::default();
+        for (queue, offsets) in std::mem::take(&mut self.spans) {
+            if self.room.is_full() || self.messages_max == 0 {
+                break;
+            }
+            let (wanted, mut next) = self.select(store, queue, offsets)?;
+            if let Some(last) = wanted.last() {
+                let loaded =
+                    reads::load(store, self.topic, queue, &wanted, &mut self.room, self.freshness)?;
+                if loaded.until < last.offsets.end {
+                    next = loaded.until;
+                }
+                self.messages_max -=
+                    loaded.runs.iter().map(|run| u64::from(run.count)).sum::<u64>();
+                response.runs.extend(loaded.runs);
+            }
+            response.cursors.push(Cursor { queue: queue.0, offset: next });
+        }
+        Ok(response)
+    }
+
+    /// The first matches among `offsets`, and how far it looked.
+    fn select(
+        &self,
+        store: &Store,
+        queue: QueueId,
+        offsets: Range<u64>,
+    ) -> Result<(Vec<Portion>, u64)> {
+        if *self.filter.test() == Test::Nothing {
+            let end = offsets.end.min(offsets.start + self.messages_max);
+            return Ok((vec![(offsets.start..end).into()], end));
+        }
+        let (mut wanted, mut left) = (Vec::new(), self.messages_max);
+        let span = offsets.start..offsets.end.min(offsets.start + TAG_SPAN);
+        let until = reads::select(store, self.topic, queue, span, &self.filter, |found, _| {
+            let count = left.min(found.end - found.start);
+            push_range(&mut wanted, found.start..found.start + count);
+            left -= count;
+            if left == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })?;
+        let next = wanted.last().filter(|_| left == 0).map_or(until, |last| last.end);
+        Ok((wanted.into_iter().map(Portion::from).collect(), next))
+    }
+}
+
+impl Node {
+    pub async fn pull(&self, request: v1::PullRequest) -> Result<v1::PullResponse> {
+        let filter = Arc::new(Filter::new(request.filter.as_ref())?);
+        let messages_max = limits::check_count(
+            "max_messages",
+            request.max_messages.into(),
+            PULL_MESSAGES_DEFAULT,
+            PAGE_MESSAGES_MAX,
+        )?;
+        let bytes_max = limits::check_count(
+            "max_bytes",
+            request.max_bytes,
+            PAGE_BYTES_DEFAULT,
+            PAGE_BYTES_MAX,
+        )?;
+        let deadline = Instant::now() + limits::check_wait(request.wait_ms)?;
+        self.log.catch_up().await?;
+        let id = self.log.ledger().topic_named(&request.topic)?.id();
+        let (queue, mut watcher) = (QueueId(request.queue), self.log.watch(Some(id)));
+
+        let mut next_offset = request.offset;
+        loop {
+            let (Bounds { low, end }, ttl_ms) = {
+                let ledger = self.log.ledger();
+                let topic =
+                    ledger.topic(id).ok_or_else(|| Error::NoTopic(request.topic.clone()))?;
+                next_offset = topic.check_offset(queue.0, next_offset)?;
+                (topic.bounds(queue), topic.spec.ttl_ms)
+            };
+            let mut runs = Vec::new();
+            let done = if next_offset < end {
+                let (spans, room) =
+                    (vec![(queue, next_offset..end)], Room::new(bytes_max as usize));
+                let page = self.read_page(id, spans, &filter, messages_max, room, ttl_ms).await?;
+                (runs, next_offset) = (page.runs, page.cursors[0].offset);
+                !runs.is_empty() || Instant::now() >= deadline + LOOKING_MAX
+            } else {
+                let changed =
+                    async { Ok(tokio::time::timeout_at(deadline, watcher.changed()).await) };
+                Instant::now() >= deadline || self.unless_stopping(changed).await?.is_err()
+            };
+            if done {
+                return Ok(v1::PullResponse {
+                    runs,
+                    next_offset,
+                    low_offset: low,
+                    end_offset: end,
+                });
+            }
+        }
+    }
+
+    /// Starts following a topic. The response names where it begins.
+    pub async fn reader(
+        self: &Arc<Self>,
+        request: v1::ReadRequest,
+    ) -> Result<(Reader, v1::ReadResponse)> {
+        limits::check_topic_name(&request.topic)?;
+        let filter = Arc::new(Filter::new(request.filter.as_ref())?);
+        self.log.catch_up().await?;
+        let topic = self.log.ledger().find_topic(&request.topic).map(|topic| topic.id());
+        let watcher = self.log.watch(topic);
+        let starts = match (topic, request.only_cursors) {
+            (Some(_), false) => self.resolve(&request.topic, request.start, None).await?,
+            _ => Vec::new(),
+        };
+        let mut cursors: BTreeMap<_, _> =
+            starts.iter().map(|cursor| (QueueId(cursor.queue), cursor.offset)).collect();
+        for cursor in &request.cursors {
+            let offset = self
+                .log
+                .ledger()
+                .topic_named(&request.topic)?
+                .check_offset(cursor.queue, cursor.offset)?;
+            cursors.insert(QueueId(cursor.queue), offset);
+        }
+        let first =
+            cursors.iter().map(|(queue, &offset)| Cursor { queue: queue.0, offset }).collect();
+        let reader = Reader {
+            node: self.clone(),
+            name: request.topic,
+            topic,
+            watcher,
+            filter,
+            cursors,
+            only_cursors: request.only_cursors,
+            turn: QueueId(0),
+        };
+        Ok((reader, v1::ReadResponse { runs: Vec::new(), cursors: first }))
+    }
+
+    pub async fn offsets(&self, request: v1::GetOffsetsRequest) -> Result<v1::GetOffsetsResponse> {
+        let name = SubscriptionName { group: &request.group, topic: &request.topic, member: "" };
+        self.log.catch_up().await?;
+        let known = self.log.ledger().find_subscription(name).is_some();
+        let starts = self.resolve(name.topic, request.start.filter(|_| !known), None).await?;
+        let ledger = self.log.ledger();
+        let subscription = ledger.find_subscription(name);
+        let offsets = |(queue, bounds): (QueueId, Bounds)| {
+            let start = || starts.get(queue.0 as usize).map_or(0, |cursor| cursor.offset);
+            let offset = subscription
+                .map_or_else(start, |subscription| subscription.floor(queue))
+                .max(bounds.low);
+            v1::QueueOffsets {
+                queue: queue.0,
+                low_offset: bounds.low,
+                end_offset: bounds.end,
+                offset,
+            }
+        };
+        Ok(v1::GetOffsetsResponse {
+            queues: ledger.topic_named(name.topic)?.plain_queues().map(offsets).collect(),
+            generation: subscription.map_or(0, |subscription| subscription.generation().0),
+        })
+    }
+
+    pub async fn commit(&self, request: v1::CommitRequest) -> Result<Generation> {
+        let name = SubscriptionName { group: &request.group, topic: &request.topic, member: "" };
+        let filter = Filter::new(request.filter.as_ref())?;
+        let committed = {
+            let mut registry = self.dispatches.lock();
+            if let Some(generation) =
+                self.log.peek(|ledger| Some(ledger.find_subscription(name)?.generation()))
+            {
+                let conflict = |members| Error::CommitConflict {
+                    group: name.group.into(),
+                    topic: name.topic.into(),
+                    members,
+                };
+                registry.vacate(generation).map_err(conflict)?;
+            }
+            let expected =
+                Some(Generation(request.generation)).filter(|generation| generation.0 != 0);
+            self.log.sequence(|sequencer| {
+                sequencer.commit(name, expected, &filter, request.cursors.clone())
+            })?
+        };
+        self.confirm(committed).await
+    }
+
+    pub(super) async fn move_group(&self, request: &v1::SeekRequest) -> Result<()> {
+        let name = SubscriptionName {
+            group: &request.group,
+            topic: &request.topic,
+            member: &request.member,
+        };
+        if request.to.and_then(|to| to.at).is_none() {
+            return Err(Error::InvalidArgument(
+                "a seek needs a place to go to: earliest, latest, a time or an offset".into(),
+            ));
+        }
+        let cursors = self.resolve_moves(name.topic, request.to, request.queue).await?;
+        self.perform_and_close(|sequencer| {
+            let ledger = sequencer.ledger();
+            ledger.topic_named(name.topic)?;
+            let filter = ledger
+                .find_subscription(name)
+                .and_then(|subscription| subscription.filter().cloned());
+            sequencer.subscribe(name, v1::Order::Unspecified, filter, cursors).map(drop)
+        })
+        .await
+    }
+
+    /// As [`Self::resolve`], leaving out the queues that have never held a message.
+    pub(super) async fn resolve_moves(
+        &self,
+        topic: &str,
+        start: Option<v1::Start>,
+        only: Option<u32>,
+    ) -> Result<Vec<Cursor>> {
+        let mut cursors = self.resolve(topic, start, only).await?;
+        let ledger = self.log.ledger();
+        let topic = ledger.find_topic(topic);
+        cursors.retain(|cursor| {
+            topic.is_some_and(|topic| topic.bounds(QueueId(cursor.queue)).end > 0)
+        });
+        Ok(cursors)
+    }
+
+    /// Where `start` lies in each queue of a topic, or in `only` one. Nowhere if there is no topic.
+    pub(super) async fn resolve(
+        &self,
+        topic: &str,
+        start: Option<v1::Start>,
+        only: Option<u32>,
+    ) -> Result<Vec<Cursor>> {
+        self.log.catch_up().await?;
+        let at = start.and_then(|start| start.at).unwrap_or(At::Earliest(true));
+        let (id, queues) = {
+            let ledger = self.log.ledger();
+            let Some(topic) = ledger.find_topic(topic) else { return Ok(Vec::new()) };
+            let only = only.map(|queue| topic.check_queue(queue)).transpose()?;
+            let queues: Vec<_> = topic
+                .plain_queues()
+                .filter(|&(queue, _)| only.is_none_or(|only| only == queue))
+                .collect();
+            // An offset may be past the end of some queues, but it must lie in one.
+            if let (At::Offset(offset), Some((longest, _))) =
+                (at, queues.iter().max_by_key(|(_, bounds)| bounds.end))
+            {
+                topic.check_offset(longest.0, offset)?;
+            }
+            (topic.id(), queues)
+        };
+        let job = move |store: &Store| {
+            let cursor = |(queue, Bounds { low, end })| {
+                let offset = match at {
+                    At::Earliest(_) => low,
+                    At::Latest(_) => end,
+                    At::Offset(offset) => offset,
+                    At::TimeMs(time_ms) => {
+                        store.offset_at(id, queue, Timestamp(time_ms))?.unwrap_or(end)
+                    }
+                };
+                Ok(Cursor { queue: queue.0, offset: offset.clamp(low, end) })
+            };
+            queues.into_iter().map(cursor).collect()
+        };
+        self.log.read(!matches!(at, At::TimeMs(_)), job).await
+    }
+
+    async fn read_page(
+        &self,
+        topic: TopicId,
+        spans: Vec<(QueueId, Range<u64>)>,
+        filter: &Arc<Filter>,
+        messages_max: u64,
+        room: Room,
+        ttl_ms: u64,
+    ) -> Result<v1::ReadResponse> {
+        let recent = self.log.is_recent(
+            topic,
+            filter,
+            spans.iter().map(|(queue, offsets)| (*queue, offsets.start)),
+        );
+        let freshness = Freshness { now: self.log.now().time, ttl_ms };
+        let page = Page { topic, spans, filter: filter.clone(), messages_max, room, freshness };
+        tokio::task::consume_budget().await;
+        self.log.read(recent, |store| page.read(store)).await
+    }
+}
+
+/// Follows a topic without a group.
+#[derive(Debug)]
+pub struct Reader {
+    node: Arc<Node>,
+    name: String,
+    /// `None` until the topic is created.
+    topic: Option<TopicId>,
+    watcher: Watcher,
+    filter: Arc<Filter>,
+    /// A queue that has none is read from its beginning, unless `only_cursors`.
+    cursors: BTreeMap<QueueId, u64>,
+    only_cursors: bool,
+    /// The next page begins with this queue, so that a long one does not starve the others.
+    turn: QueueId,
+}
+
+impl Reader {
+    /// Waits until some cursor moves.
+    pub async fn next(&mut self) -> Result<v1::ReadResponse> {
+        loop {
+            let Some((topic, spans, ttl_ms)) = self.unread()? else {
+                self.watcher.changed().await;
+                continue;
+            };
+            let room = Room::new(PAGE_BYTES_DEFAULT as usize);
+            let page = self
+                .node
+                .read_page(topic, spans, &self.filter, PAGE_MESSAGES_MAX, room, ttl_ms)
+                .await?;
+            for cursor in &page.cursors {
+                self.cursors.insert(QueueId(cursor.queue), cursor.offset);
+            }
+            self.turn = QueueId(page.cursors[page.cursors.len().saturating_sub(2)].queue + 1);
+            return Ok(page);
+        }
+    }
+
+    #[expect(clippy::type_complexity)]
+    fn unread(&mut self) -> Result<Option<(TopicId, Vec<(QueueId, Range<u64>)>, u64)>> {
+        let log = &self.node.log;
+        if self.topic.is_none() {
+            self.topic = log.ledger().find_topic(&self.name).map(|topic| topic.id());
+            self.watcher =
+                if self.topic.is_some() { log.watch(self.topic) } else { return Ok(None) };
+        }
+        let ledger = log.ledger();
+        let topic = self
+            .topic
+            .and_then(|id| ledger.topic(id))
+            .ok_or_else(|| Error::NoTopic(self.name.clone()))?;
+        let unread = topic.used_queues_from(self.turn).filter_map(|(queue, bounds)| {
+            let from = self
+                .cursors
+                .get(&queue)
+                .copied()
+                .or((!self.only_cursors).then_some(0))?
+                .max(bounds.low);
+            (from < bounds.end).then_some((queue, from..bounds.end))
+        });
+        let spans: Vec<_> = unread.take(PAGE_QUEUES_MAX).collect();
+        Ok((!spans.is_empty()).then_some((topic.id(), spans, topic.spec.ttl_ms)))
+    }
+}

@@ -1,0 +1,62 @@
+//! A send, from its bytes to its place in the log.
+
+use apogee_proto::v1;
+
+use super::{Node, Pending};
+use crate::engine::{
+    Error, Ledger, Result, Sequencer,
+    intake::{self, Intake, Terms},
+};
+
+impl Node {
+    /// Checks and sequences a send. Sends are stored in the order in which this returns.
+    pub async fn send(&self, request: v1::SendRequest) -> Result<Pending<v1::SendResponse>> {
+        Sequencer::check_send(&request)?;
+        let v1::SendRequest { topic, batch, queue, mut sequence, independent, mut transaction } =
+            request;
+        let mut permit = Some(self.log.admit(batch.len()).await?);
+        let order_queues = |ledger: &Ledger| match (ledger.find_topic(&topic), queue) {
+            (Some(topic), _) => {
+                topic.check_queue(queue.unwrap_or(0)).map(|_| topic.spec.order_queues)
+            }
+            (None, None | Some(0)) => Ok(1),
+            (None, Some(_)) => Err(Error::NoTopic(topic.clone())),
+        };
+
+        // The batch is checked outside the lock, so its topic may be created anew meanwhile.
+        loop {
+            let terms = Terms {
+                settings: &self.settings,
+                now: self.log.now().time,
+                order_queues: self.log.peek(order_queues)?,
+                queue,
+                independent,
+                transactional: transaction.is_some(),
+            };
+            let Intake { runs, any_queue, first_due, routes, refusals } =
+                intake::check(batch.clone(), terms)?;
+            let sequenced = self.log.sequence_with(&mut permit, |sequencer| {
+                if order_queues(sequencer.ledger())? != terms.order_queues {
+                    return Ok(None);
+                }
+                if runs.is_empty() {
+                    return Ok(Some(Vec::new()));
+                }
+                let topic = sequencer.ensure_topic(&topic)?;
+                let starts =
+                    sequencer.send(topic, runs, any_queue, sequence.take(), transaction.take())?;
+                first_due.inspect(|&due| self.timers.expect(topic, due));
+                Ok(Some(starts))
+            });
+            if let (Some(starts), pending) = sequenced?.split() {
+                let placements = routes.placements(starts);
+                let refusals = refusals.into_iter().map(refusal).collect();
+                return Ok(pending.map(|()| v1::SendResponse { placements, refusals }));
+            }
+        }
+    }
+}
+
+pub(super) fn refusal((index, error): (u32, Error)) -> v1::Refusal {
+    v1::Refusal { index, error: Some(error.into()) }
+}

@@ -1,0 +1,251 @@
+//! The threads that carry entries from the sequencer to the disk and on to the ledger.
+//!
+//! The writer takes everything that was sequenced while it was busy as one group, so one sync serves
+//! all who wait and nobody waits for a timer. With sync flush it also syncs and applies. With async
+//! flush it only appends, and a flusher thread follows behind. A third thread writes checkpoints.
+//!
+//! The first failed write or sync ends the log: nothing after it is confirmed.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+        mpsc,
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use apogee_storage::{Cut, Disk, Entry, FlushMode, Flusher, Options, StoreError, Writer};
+use prost::Message as _;
+
+use super::log::{Log, system_now};
+use crate::engine::{
+    Error, Ledger, Result, Sequencer, Settings, clock::Clock, index, ledger::Touched,
+    record::Record,
+};
+
+/// After this long without a write, the log records that its last group is synced.
+const IDLE: Duration = Duration::from_millis(100);
+/// With async flush, how long entries stay unsynced while nobody waits for them.
+const SYNC_PAUSE: Duration = Duration::from_millis(50);
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
+
+type Stored<T> = std::result::Result<T, StoreError>;
+
+#[derive(Debug)]
+pub struct Threads {
+    writer: JoinHandle<()>,
+}
+
+pub fn start(
+    disk: Arc<dyn Disk>,
+    options: Options,
+    settings: Arc<Settings>,
+) -> Stored<(Arc<Log>, Threads)> {
+    let (mut ledger, flush) = (Ledger::default(), options.flush);
+    let opened = apogee_storage::open(disk, options, index::describe, &mut ledger)?;
+    opened.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+    let mut clock = Clock::new(system_now(), ledger.time());
+    let mut sequencer =
+        Sequencer::new(settings, ledger.clone(), opened.last, clock.read(system_now()).time);
+    let first_entries = sequencer.take_entries();
+    let log = Arc::new(Log::new(opened.store, ledger, sequencer, clock));
+
+    // The new term must be durable before any message number of it is given out.
+    let mut writer = opened.writer;
+    let mut committer = Committer::new(log.clone(), opened.flusher);
+    writer.append(first_entries)?;
+    committer.commit(0)?;
+
+    let own_log = log.clone();
+    let writer = spawn("writer", move || {
+        let result = match flush {
+            FlushMode::Sync => write_synced(&own_log, writer, committer),
+            FlushMode::Async => write_unsynced(&own_log, writer, committer),
+        };
+        end(&own_log, result.map_or_else(failure, |()| Error::Stopping));
+    });
+    Ok((log, Threads { writer }))
+}
+
+impl Threads {
+    /// Closes the inbox, and waits until all that it held is durable and checkpointed.
+    pub fn finish(self, log: &Log) -> Result<()> {
+        log.inbox.lock().closed.get_or_insert(Error::Stopping);
+        log.inbox_filled.notify_one();
+        self.writer.join().expect("the writer does not panic");
+        log.marks
+            .borrow()
+            .failure
+            .clone()
+            .filter(|failure| *failure != Error::Stopping)
+            .map_or(Ok(()), Err)
+    }
+}
+
+fn write_synced(log: &Log, mut writer: Writer, mut committer: Committer) -> Stored<()> {
+    while let Some((entries, cost_bytes)) = next_group(log) {
+        if entries.is_empty() {
+            committer.idle()?;
+        } else {
+            writer.append(entries)?;
+            committer.commit(cost_bytes)?;
+        }
+    }
+    drop(writer);
+    committer.close()
+}
+
+fn write_unsynced(log: &Log, mut writer: Writer, mut committer: Committer) -> Stored<()> {
+    let (unsynced_cost_bytes, finished) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let mut append = || {
+        while let Some((entries, cost_bytes)) = next_group(log) {
+            let Some(last) = entries.last().map(|entry| entry.id.index) else { continue };
+            writer.append(entries)?;
+            unsynced_cost_bytes.fetch_add(cost_bytes, Ordering::SeqCst);
+            log.marks.send_modify(|marks| marks.accepted = last);
+            if log.haste.is_wanted()
+                || log.budget.available_permits() < super::log::BUDGET_BYTES / 2
+            {
+                log.haste.wake_flusher();
+            }
+        }
+        Ok(())
+    };
+    let mut flush = || {
+        log.haste.flusher.get_or_init(thread::current);
+        loop {
+            let last_round = finished.load(Ordering::SeqCst);
+            if !committer.commit(unsynced_cost_bytes.swap(0, Ordering::SeqCst))? {
+                committer.idle()?;
+            }
+            if last_round {
+                return Ok(());
+            }
+            thread::park_timeout(SYNC_PAUSE);
+        }
+    };
+    thread::scope(|scope| {
+        let flush = || flush().inspect_err(|error: &StoreError| end(log, failure(error)));
+        let flusher = thread::Builder::new()
+            .name("flusher".into())
+            .spawn_scoped(scope, flush)
+            .expect(NO_THREAD);
+        let appended = append();
+        finished.store(true, Ordering::SeqCst);
+        flusher.thread().unpark();
+        flusher.join().expect("the flusher does not panic").and(appended)
+    })?;
+    drop(writer);
+    committer.close()
+}
+
+/// Everything sequenced so far with its cost, or nothing after [`IDLE`]. `None` once all is written.
+fn next_group(log: &Log) -> Option<(Vec<Entry>, usize)> {
+    let mut inbox = log.inbox.lock();
+    if !inbox.sequencer.has_entries() && inbox.closed.is_none() {
+        log.inbox_filled.wait_for(&mut inbox, IDLE);
+    }
+    let open = inbox.sequencer.has_entries() || inbox.closed.is_none();
+    open.then(|| (inbox.sequencer.take_entries(), std::mem::take(&mut inbox.cost_bytes)))
+}
+
+fn failure(error: impl ToString) -> Error {
+    Error::LogFailed(error.to_string())
+}
+
+/// Fails every request that waits, and every later one.
+fn end(log: &Log, error: Error) {
+    log.inbox.lock().closed = Some(error.clone());
+    log.marks.send_modify(|marks| marks.failure = marks.failure.take().or(Some(error)));
+    log.budget.close();
+}
+
+/// Syncs what was appended, applies it, and cuts checkpoints.
+struct Committer {
+    log: Arc<Log>,
+    flusher: Flusher,
+    last_commit: Instant,
+    last_cut: Instant,
+    /// It blocks when checkpoints fall behind, so that the index in memory stays bounded.
+    checkpoints: mpsc::SyncSender<(Cut, Record)>,
+    checkpointer: JoinHandle<()>,
+}
+
+impl Committer {
+    fn new(log: Arc<Log>, flusher: Flusher) -> Self {
+        let (checkpoints, cuts) = mpsc::sync_channel::<(Cut, Record)>(1);
+        let store = log.store.clone();
+        let checkpointer = spawn("checkpointer", move || {
+            for (cut, state) in cuts {
+                if let Err(error) = store.checkpoint(cut, &state.encode_to_vec()) {
+                    tracing::warn!("a checkpoint failed, so the next start may be slower: {error}");
+                }
+            }
+        });
+        Self {
+            log,
+            flusher,
+            last_commit: Instant::now(),
+            last_cut: Instant::now(),
+            checkpoints,
+            checkpointer,
+        }
+    }
+
+    /// Returns whether there was anything to commit.
+    fn commit(&mut self, cost_bytes: usize) -> Stored<bool> {
+        let flushed = self.flusher.flush()?;
+        self.log.budget.add_permits(cost_bytes);
+        let Some(last) = flushed.entries().last().map(|entry| entry.id.index) else {
+            return Ok(false);
+        };
+        self.log.store.publish(&flushed);
+        let mut touched = Touched::default();
+        let mut ledger = self.log.ledger.write();
+        for entry in flushed.entries() {
+            ledger.apply(entry, &mut touched).expect("the sequencer has applied it too");
+        }
+        drop(ledger);
+        self.log.marks.send_modify(|marks| {
+            (marks.accepted, marks.applied) = (marks.accepted.max(last), last)
+        });
+        self.log.tell_watchers(touched);
+        self.last_commit = Instant::now();
+        self.checkpoint_if_due();
+        Ok(true)
+    }
+
+    fn idle(&mut self) -> Stored<()> {
+        self.checkpoint_if_due();
+        if self.last_commit.elapsed() >= IDLE { self.flusher.mark_idle() } else { Ok(()) }
+    }
+
+    fn checkpoint_if_due(&mut self) {
+        if self.log.store.checkpoint_due() || self.last_cut.elapsed() >= CHECKPOINT_INTERVAL {
+            self.checkpoint();
+        }
+    }
+
+    fn checkpoint(&mut self) {
+        self.last_cut = Instant::now();
+        if let Some(cut) = self.log.store.cut() {
+            let state = self.log.ledger().snapshot();
+            self.checkpoints.send((cut, state)).expect("the checkpointer outlives the committer");
+        }
+    }
+
+    fn close(mut self) -> Stored<()> {
+        self.checkpoint();
+        drop(self.checkpoints);
+        self.checkpointer.join().expect("the checkpointer does not panic");
+        self.flusher.close()
+    }
+}
+
+const NO_THREAD: &str = "the system allows another thread";
+
+fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
+    thread::Builder::new().name(name.into()).spawn(run).expect(NO_THREAD)
+}
