@@ -56,7 +56,8 @@ public class KafkaLoad {
     static void run(Job job) throws Exception {
         boolean synced = Set.of("lone", "many", "bulk", "small").contains(job.workload);
         var topic = new NewTopic(job.topic(), 1, (short) 1);
-        admin.createTopics(List.of(topic.configs(synced ? Map.of("flush.messages", "1") : Map.of()))).all().get();
+        if (synced) topic.configs(Map.of("flush.messages", "1"));
+        admin.createTopics(List.of(topic)).all().get();
         var untimed = new Job(job.workload, job.count, job.sizeBytes, false);
         switch (job.workload) {
             case "lone" -> send(job, job.partition(), 1);
@@ -100,7 +101,8 @@ public class KafkaLoad {
                     if (inFlight > 0) room.acquire();
                     int sample = sent % stride == 0 ? sent / stride : -1;
                     long beganNs = sample < 0 ? 0 : System.nanoTime();
-                    producer.send(new ProducerRecord<>(partition.topic(), bodies[sent % bodies.length]), (stored, error) -> {
+                    var record = new ProducerRecord<byte[], byte[]>(partition.topic(), bodies[sent % bodies.length]);
+                    producer.send(record, (stored, error) -> {
                         if (error != null) failure.set(error);
                         if (sample >= 0) latenciesNs[sample] = System.nanoTime() - beganNs;
                         if (inFlight > 0) room.release();
@@ -130,8 +132,10 @@ public class KafkaLoad {
 
     static void drain(Job job) throws Exception {
         String group = job.topic();
-        var earliest = new AlterConfigOp(new ConfigEntry("share.auto.offset.reset", "earliest"), AlterConfigOp.OpType.SET);
-        admin.incrementalAlterConfigs(Map.of(new ConfigResource(ConfigResource.Type.GROUP, group), List.of(earliest))).all().get();
+        var earliest = new ConfigEntry("share.auto.offset.reset", "earliest");
+        var changes = List.of(new AlterConfigOp(earliest, AlterConfigOp.OpType.SET));
+        var resource = new ConfigResource(ConfigResource.Type.GROUP, group);
+        admin.incrementalAlterConfigs(Map.of(resource, changes)).all().get();
         var settings = settings("group.id", group, "receive.buffer.bytes", 2 << 20, "check.crcs", false);
         try (var consumer = new KafkaShareConsumer<>(settings, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {
             consumer.subscribe(List.of(job.topic()));
