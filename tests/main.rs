@@ -2,4 +2,5 @@
 //!
 //! They form one test binary, so that the SDK and its dependencies are linked once.
 
+mod bench;
 pub mod harness;
