@@ -4,3 +4,9 @@
 
 mod bench;
 pub mod harness;
+mod sdk_pool;
+mod sdk_read;
+mod sdk_send;
+mod sdk_subscribe;
+mod sdk_support;
+mod sdk_transactions;
