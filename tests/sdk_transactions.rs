@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use apogee_client::{Check, ErrorCode, Message, Verdict};
+use apogee_client::{Check, Error, ErrorCode, Message, Verdict};
 use futures_util::future::{join_all, try_join_all};
 
 use crate::{harness::eventually, sdk_support::*};
@@ -72,4 +72,19 @@ async fn a_decision_whose_reply_was_lost_is_repeated_and_delivers_once() {
     });
     committed.unwrap();
     assert_eq!(stored(&direct, 0).await, ["paid"]);
+}
+
+#[tokio::test]
+async fn a_decision_cut_off_by_closing_the_client_has_an_unknown_outcome() {
+    let (broker, direct) = start().await;
+    let proxy = Proxy::to(&broker).await;
+    let client = connect(&proxy.address).await;
+    let id = client.prepare(TOPIC, "checkout", "paid").await.unwrap();
+    proxy.drop_replies();
+    let (committed, ()) = tokio::join!(client.commit(id), async {
+        eventually("the commit", async || !stored(&direct, 0).await.is_empty()).await;
+        client.close().await;
+    });
+    assert!(committed.unwrap_err().is_outcome_unknown());
+    assert_eq!(client.commit(id).await, Err(Error::Closed));
 }

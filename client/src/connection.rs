@@ -116,6 +116,9 @@ impl Connection {
     where
         F: Future<Output = Result<T>>,
     {
+        if self.is_closed() {
+            return Err(Error::Closed);
+        }
         let mut failure = Error::no_answer();
         let attempts = async {
             let mut backoff = Backoff::default();
@@ -130,8 +133,7 @@ impl Connection {
             }
         };
         let answer = tokio::select! {
-            biased;
-            () = self.closed() => return Err(Error::Closed),
+            () = self.closed() => return Err(Error::OutcomeUnknown("the client was closed".into())),
             answer = time::timeout(self.timeout.saturating_add(wait), attempts) => answer,
         };
         answer.unwrap_or(Err(failure))
@@ -153,6 +155,9 @@ impl Connection {
     pub fn unreachable(&self, error: Error) -> Error {
         if !error.is_transient() {
             return error;
+        }
+        if self.is_closed() {
+            return Error::Closed;
         }
         let addresses = self.endpoints.iter().filter_map(|endpoint| endpoint.uri().authority());
         let addresses: Vec<_> = addresses.map(|address| address.as_str()).collect();
