@@ -5,9 +5,11 @@ for a line after each, so that filling, checking and cleaning up are never charg
 with the phase's figures follows.
 """
 
+import ctypes
 import json
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +25,7 @@ class Meter:
     """CPU, device writes and peak memory of one process over a `with` block."""
 
     def __init__(self, pid: int) -> None:
+        self._pid = pid
         self._folder = Path(f"/proc/{pid}")
         self._stop = threading.Event()
         self._sampler = threading.Thread(target=self._sample_until_stopped, daemon=True)
@@ -81,9 +84,11 @@ class Meter:
                 self.sample()
 
     def _total_cpu_seconds(self) -> float:
-        fields = (self._folder / "stat").read_text().rpartition(")")[2].split()
-        user_ticks, system_ticks = int(fields[11]), int(fields[12])
-        return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
+        """From the process's CPU clock, as /proc counts only in ticks of 10 ms."""
+        clock = ctypes.c_int()
+        if error := ctypes.CDLL(None).clock_getcpuclockid(self._pid, ctypes.byref(clock)):
+            raise OSError(error, f"cannot read the broker's CPU time: {os.strerror(error)}")
+        return time.clock_gettime(clock.value)
 
     def _number(self, file: str, name: str) -> int:
         for line in (self._folder / file).read_text().splitlines():
