@@ -3,6 +3,8 @@
 //! They form one test binary, so that the SDK and its dependencies are linked once.
 
 mod bench;
+mod cli;
+mod grpcurl;
 pub mod harness;
 mod sdk_pool;
 mod sdk_read;
