@@ -6,14 +6,14 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::{Instant, SystemTime, UNIX_EPOCH},
 };
 
-use apogee_storage::{LogIndex, Store, Timestamp, TopicId};
+use apogee_storage::{Entry, LogIndex, Store, Timestamp, TopicId};
 use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
 
 use crate::engine::{
     Error, Ledger, Result, Sequencer,
@@ -57,6 +57,9 @@ pub struct Log {
     pub(super) inbox: Mutex<Inbox>,
     /// Signalled when the inbox has entries or is closed.
     pub(super) inbox_filled: Condvar,
+    /// While this is set, a new entry signals `lone_request` instead.
+    pub(super) sending_alone: AtomicBool,
+    pub(super) lone_request: Notify,
     pub(super) ledger: RwLock<Ledger>,
     pub(super) marks: watch::Sender<Marks>,
     pub(super) budget: Semaphore,
@@ -72,6 +75,13 @@ pub(super) struct Inbox {
     /// What the sequencer's entries took from the budget.
     pub cost_bytes: usize,
     pub closed: Option<Error>,
+}
+
+impl Inbox {
+    /// Everything sequenced so far, and what it took from the budget.
+    pub fn take_group(&mut self) -> (Vec<Entry>, usize) {
+        (self.sequencer.take_entries(), std::mem::take(&mut self.cost_bytes))
+    }
 }
 
 #[derive(Debug, Default)]
@@ -109,6 +119,8 @@ impl Log {
             store,
             inbox: Mutex::new(Inbox { sequencer, cost_bytes: 0, closed: None }),
             inbox_filled: Condvar::new(),
+            sending_alone: AtomicBool::new(false),
+            lone_request: Notify::new(),
             ledger: RwLock::new(ledger),
             marks: watch::Sender::default(),
             budget: Semaphore::new(BUDGET_BYTES),
@@ -172,7 +184,11 @@ impl Log {
                 permit.forget();
             }
             drop(inbox);
-            self.inbox_filled.notify_one();
+            if self.sending_alone.load(Ordering::Relaxed) {
+                self.lone_request.notify_one();
+            } else {
+                self.inbox_filled.notify_one();
+            }
         }
         result.map(|value| Pending { index, value })
     }

@@ -16,7 +16,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use apogee_storage::{Cut, Disk, Entry, FlushMode, Flusher, Options, StoreError, Writer};
+use apogee_storage::{Cut, Disk, FlushMode, Flushed, Flusher, Options, StoreError, Writer};
+use parking_lot::Mutex;
 use prost::Message as _;
 
 use super::log::{Log, system_now};
@@ -30,6 +31,11 @@ const IDLE: Duration = Duration::from_millis(100);
 /// With async flush, how long entries stay unsynced while nobody waits for them.
 const SYNC_PAUSE: Duration = Duration::from_millis(50);
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
+
+/// What [`write_lone_groups`] takes for lone, and for a run of quick syncs.
+const LONE_BYTES_MAX: usize = 16 << 10;
+const QUICK_SYNC: Duration = Duration::from_millis(1);
+const QUICK_GROUPS_MIN: u32 = 16;
 
 type Stored<T> = std::result::Result<T, StoreError>;
 
@@ -59,13 +65,18 @@ pub fn start(
     committer.commit(0)?;
 
     let own_log = log.clone();
-    let writer = spawn("writer", move || {
-        let result = match flush {
-            FlushMode::Sync => write_synced(&own_log, writer, committer),
-            FlushMode::Async => write_unsynced(&own_log, writer, committer),
-        };
-        end(&own_log, result.map_or_else(failure, |()| Error::Stopping));
-    });
+    let write: Box<dyn FnOnce() -> Stored<()> + Send> = match flush {
+        FlushMode::Sync => {
+            let pipeline =
+                Arc::new(Mutex::new(Some(Pipeline { writer, committer, quick_groups: 0 })));
+            tokio::spawn(write_lone_groups(log.clone(), pipeline.clone()));
+            Box::new(move || write_synced(&own_log, &pipeline))
+        }
+        FlushMode::Async => Box::new(move || write_unsynced(&own_log, writer, committer)),
+    };
+    let own_log = log.clone();
+    let writer =
+        spawn("writer", move || end(&own_log, write().map_or_else(failure, |()| Error::Stopping)));
     Ok((log, Threads { writer }))
 }
 
@@ -84,23 +95,79 @@ impl Threads {
     }
 }
 
-fn write_synced(log: &Log, mut writer: Writer, mut committer: Committer) -> Stored<()> {
-    while let Some((entries, cost_bytes)) = next_group(log) {
+/// With sync flush: all that a group passes through. `None` once the writer thread has ended.
+type SharedPipeline = Arc<Mutex<Option<Pipeline>>>;
+
+struct Pipeline {
+    writer: Writer,
+    committer: Committer,
+    /// How many groups in a row were lone and synced quickly.
+    quick_groups: u32,
+}
+
+impl Pipeline {
+    fn write_next_group(&mut self, log: &Log) -> Stored<()> {
+        let (entries, cost_bytes) = log.inbox.lock().take_group();
         if entries.is_empty() {
-            committer.idle()?;
-        } else {
-            writer.append(entries)?;
-            committer.commit(cost_bytes)?;
+            return self.committer.idle();
+        }
+        let (lone, began) = (is_lone(entries.len(), cost_bytes), Instant::now());
+        self.writer.append(entries)?;
+        let flushed = self.committer.flusher.flush()?;
+        let quick = lone && began.elapsed() < QUICK_SYNC;
+        self.quick_groups = if quick { self.quick_groups.saturating_add(1) } else { 0 };
+        log.sending_alone.store(self.quick_groups >= QUICK_GROUPS_MIN, Ordering::Relaxed);
+        self.committer.apply(flushed, cost_bytes);
+        Ok(())
+    }
+}
+
+fn is_lone(entries: usize, cost_bytes: usize) -> bool {
+    entries == 1 && cost_bytes <= LONE_BYTES_MAX
+}
+
+fn write_synced(log: &Log, shared: &SharedPipeline) -> Stored<()> {
+    let mut written = Ok(());
+    while written.is_ok() && await_entries(log) {
+        written = shared.lock().as_mut().expect("only this thread takes it").write_next_group(log);
+    }
+    let Pipeline { writer, committer, .. } =
+        shared.lock().take().expect("only this thread takes it");
+    drop(writer);
+    written.and_then(|()| committer.close())
+}
+
+/// Writes and syncs a lone request on the async thread that sequenced it.
+///
+/// Waking the writer, and being woken by it, take about as long as a fast disk takes to sync. But
+/// this blocks a thread that serves connections, so it is done only while requests come one at a
+/// time and every recent sync was quick. One slow sync or one crowd hands back to the writer.
+async fn write_lone_groups(log: Arc<Log>, shared: SharedPipeline) {
+    loop {
+        log.lone_request.notified().await;
+        // Lets any request that has already arrived join the group.
+        tokio::task::yield_now().await;
+        let inbox = log.inbox.lock();
+        let lone = is_lone(inbox.sequencer.entry_count(), inbox.cost_bytes);
+        drop(inbox);
+        let mut pipeline = shared.try_lock().filter(|_| lone && !log.store.checkpoint_due());
+        match pipeline
+            .as_mut()
+            .and_then(|pipeline| pipeline.as_mut())
+            .map(|pipeline| pipeline.write_next_group(&log))
+        {
+            Some(Ok(())) => {}
+            Some(Err(error)) => end(&log, failure(error)),
+            None => _ = log.inbox_filled.notify_one(),
         }
     }
-    drop(writer);
-    committer.close()
 }
 
 fn write_unsynced(log: &Log, mut writer: Writer, mut committer: Committer) -> Stored<()> {
     let (unsynced_cost_bytes, finished) = (AtomicUsize::new(0), AtomicBool::new(false));
     let mut append = || {
-        while let Some((entries, cost_bytes)) = next_group(log) {
+        while await_entries(log) {
+            let (entries, cost_bytes) = log.inbox.lock().take_group();
             let Some(last) = entries.last().map(|entry| entry.id.index) else { continue };
             writer.append(entries)?;
             unsynced_cost_bytes.fetch_add(cost_bytes, Ordering::SeqCst);
@@ -141,14 +208,13 @@ fn write_unsynced(log: &Log, mut writer: Writer, mut committer: Committer) -> St
     committer.close()
 }
 
-/// Everything sequenced so far with its cost, or nothing after [`IDLE`]. `None` once all is written.
-fn next_group(log: &Log) -> Option<(Vec<Entry>, usize)> {
+/// Waits until the inbox has entries, or for [`IDLE`]. False once it is closed and empty.
+fn await_entries(log: &Log) -> bool {
     let mut inbox = log.inbox.lock();
-    if !inbox.sequencer.has_entries() && inbox.closed.is_none() {
+    if inbox.sequencer.entry_count() == 0 && inbox.closed.is_none() {
         log.inbox_filled.wait_for(&mut inbox, IDLE);
     }
-    let open = inbox.sequencer.has_entries() || inbox.closed.is_none();
-    open.then(|| (inbox.sequencer.take_entries(), std::mem::take(&mut inbox.cost_bytes)))
+    inbox.sequencer.entry_count() > 0 || inbox.closed.is_none()
 }
 
 fn failure(error: impl ToString) -> Error {
@@ -158,6 +224,7 @@ fn failure(error: impl ToString) -> Error {
 /// Fails every request that waits, and every later one.
 fn end(log: &Log, error: Error) {
     log.inbox.lock().closed = Some(error.clone());
+    log.inbox_filled.notify_one();
     log.marks.send_modify(|marks| marks.failure = marks.failure.take().or(Some(error)));
     log.budget.close();
 }
@@ -197,9 +264,13 @@ impl Committer {
     /// Returns whether there was anything to commit.
     fn commit(&mut self, cost_bytes: usize) -> Stored<bool> {
         let flushed = self.flusher.flush()?;
+        Ok(self.apply(flushed, cost_bytes))
+    }
+
+    fn apply(&mut self, flushed: Flushed, cost_bytes: usize) -> bool {
         self.log.budget.add_permits(cost_bytes);
         let Some(last) = flushed.entries().last().map(|entry| entry.id.index) else {
-            return Ok(false);
+            return false;
         };
         self.log.store.publish(&flushed);
         let mut touched = Touched::default();
@@ -214,7 +285,7 @@ impl Committer {
         self.log.tell_watchers(touched);
         self.last_commit = Instant::now();
         self.checkpoint_if_due();
-        Ok(true)
+        true
     }
 
     fn idle(&mut self) -> Stored<()> {

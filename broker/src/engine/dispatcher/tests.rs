@@ -14,7 +14,8 @@ use crate::engine::{
     ledger::SubscriptionName,
 };
 
-const NAME: SubscriptionName<'static> = SubscriptionName { group: "billing", topic: "orders", member: "" };
+const NAME: SubscriptionName<'static> =
+    SubscriptionName { group: "billing", topic: "orders", member: "" };
 const QUEUES: u32 = 2;
 
 /// Queue and offset.
@@ -56,10 +57,19 @@ impl World {
         let mut sequencer = Sequencer::new(Arc::default(), Ledger::default(), None, now.time);
         let topic = v1::TopicSettings { queues: Some(QUEUES), ..Default::default() };
         let topic = sequencer.create_topic(NAME.topic, topic).unwrap();
-        let group = v1::GroupSettings { order: order.into(), max_attempts: Some(3), backoff_ms: vec![40], ..Default::default() };
+        let group = v1::GroupSettings {
+            order: order.into(),
+            max_attempts: Some(3),
+            backoff_ms: vec![40],
+            ..Default::default()
+        };
         sequencer.create_group(NAME.group, group).unwrap();
         let generation = sequencer.subscribe(NAME, order, None, Vec::new()).unwrap();
-        let dispatcher = Dispatcher::new(sequencer.ledger(), sequencer.ledger().generation(generation).unwrap(), now);
+        let dispatcher = Dispatcher::new(
+            sequencer.ledger(),
+            sequencer.ledger().generation(generation).unwrap(),
+            now,
+        );
         Self {
             random: fastrand::Rng::with_seed(seed),
             now,
@@ -92,10 +102,25 @@ impl World {
         let mut bytes = Vec::new();
         for order_key in keys {
             let tag = if self.random.u8(..8) == 0 { "skip" } else { "" }.into();
-            batch::push(&mut bytes, &v1::Message { body: vec![7; self.random.usize(1..200)].into(), order_key, tag, ..Default::default() });
+            batch::push(
+                &mut bytes,
+                &v1::Message {
+                    body: vec![7; self.random.usize(1..200)].into(),
+                    order_key,
+                    tag,
+                    ..Default::default()
+                },
+            );
         }
         let settings = &Settings::default();
-        let terms = intake::Terms { settings, now: self.now.time, order_queues: QUEUES, queue: None, independent: false, transactional: false };
+        let terms = intake::Terms {
+            settings,
+            now: self.now.time,
+            order_queues: QUEUES,
+            queue: None,
+            independent: false,
+            transactional: false,
+        };
         let intake = intake::check(bytes.into(), terms).unwrap();
         self.sequencer.send(self.topic, intake.runs, intake.any_queue, None, None).unwrap();
         let entry = self.sequencer.take_entries().pop().unwrap();
@@ -132,12 +157,19 @@ impl World {
     fn scan(&mut self) {
         for mut scan in self.dispatcher.poll_scans(self.now) {
             let (offsets, runs) = (scan.offsets.clone(), self.stored[&scan.queue.0].iter());
-            let messages = runs.flat_map(|stored| stored.run.offsets().zip(index::encodings(&stored.run.bytes)));
-            let _ = messages.filter(|(offset, _)| offsets.contains(offset)).try_for_each(|(offset, encoded)| {
-                let message = index::view(encoded);
-                let key = index::order_key(&message).map_or(0, OrderKey::get);
-                if message.tag == "skip" { std::ops::ControlFlow::Continue(()) } else { scan.found(offset..offset + 1, &[key]) }
-            });
+            let messages = runs
+                .flat_map(|stored| stored.run.offsets().zip(index::encodings(&stored.run.bytes)));
+            let _ = messages.filter(|(offset, _)| offsets.contains(offset)).try_for_each(
+                |(offset, encoded)| {
+                    let message = index::view(encoded);
+                    let key = index::order_key(&message).map_or(0, OrderKey::get);
+                    if message.tag == "skip" {
+                        std::ops::ControlFlow::Continue(())
+                    } else {
+                        scan.found(offset..offset + 1, &[key])
+                    }
+                },
+            );
             self.dispatcher.scanned(scan, self.now);
         }
     }
@@ -147,7 +179,10 @@ impl World {
         let queue = burial.queue.0;
         let letters = burial.letters(&self.stored[&queue], NAME);
         for offset in burial.wanted().into_iter().flatten() {
-            assert!(self.unfinished.remove(&(queue, offset)).is_some() && self.dead.insert((queue, offset)));
+            assert!(
+                self.unfinished.remove(&(queue, offset)).is_some()
+                    && self.dead.insert((queue, offset))
+            );
         }
         self.dispatcher.buried(burial, self.now);
         self.propose(letters);
@@ -155,20 +190,34 @@ impl World {
 
     fn take(&mut self, member: MemberId) {
         while self.dispatcher.poll_call().is_some() {}
-        let Some(Offer { grants, mut room, freshness }) = self.dispatcher.take(member, self.now) else { return };
+        let Some(Offer { grants, mut room, freshness }) = self.dispatcher.take(member, self.now)
+        else {
+            return;
+        };
         for grant in grants {
-            let loaded = excerpt(&self.stored[&grant.queue.0], &grant.portions, &mut room, freshness);
-            let Some(delivery) = self.dispatcher.loaded(grant.lease, loaded, self.now) else { continue };
+            let loaded =
+                excerpt(&self.stored[&grant.queue.0], &grant.portions, &mut room, freshness);
+            let Some(delivery) = self.dispatcher.loaded(grant.lease, loaded, self.now) else {
+                continue;
+            };
             for message in singles(&delivery.runs) {
                 let (place, lease) = ((message.run.queue, message.offset), delivery.lease);
-                let line = *self.unfinished.get(&place).expect("only unfinished messages are delivered");
+                let line =
+                    *self.unfinished.get(&place).expect("only unfinished messages are delivered");
                 assert!(self.held.iter().all(|held| held.place != place), "{place:?} is out twice");
                 assert_eq!(message.run.attempt, self.failures.get(&place).unwrap_or(&0) + 1);
                 if line.is_some() {
                     let out: Vec<_> = self.held.iter().filter(|held| held.line == line).collect();
-                    assert!(out.iter().all(|held| held.lease == lease), "a key is in two deliveries");
+                    assert!(
+                        out.iter().all(|held| held.lease == lease),
+                        "a key is in two deliveries"
+                    );
                     let mut waiting = self.unfinished.iter().filter(|&(_, &other)| other == line);
-                    assert_eq!(waiting.nth(out.len()).map(|(&next, _)| next), Some(place), "a key is out of order");
+                    assert_eq!(
+                        waiting.nth(out.len()).map(|(&next, _)| next),
+                        Some(place),
+                        "a key is out of order"
+                    );
                 }
                 self.held.push(Held { place, line, lease, member });
             }
@@ -178,9 +227,11 @@ impl World {
     /// Answers the oldest held message of the same key as the `nth`.
     fn answer(&mut self, nth: usize, outcome: Outcome) {
         let line = self.held[nth].line;
-        let nth = self.held.iter().position(|held| line.is_some() && held.line == line).unwrap_or(nth);
+        let nth =
+            self.held.iter().position(|held| line.is_some() && held.line == line).unwrap_or(nth);
         let Held { place: place @ (queue, offset), lease, .. } = self.held.remove(nth);
-        let answer = v1::Answer { lease, queue, offset, count: 1, outcome: outcome.into(), delay_ms: None };
+        let answer =
+            v1::Answer { lease, queue, offset, count: 1, outcome: outcome.into(), delay_ms: None };
         self.dispatcher.answer(&answer, self.now).unwrap();
         if outcome == Outcome::Ack {
             self.unlogged.push((place, self.unfinished.remove(&place).unwrap()));
@@ -215,11 +266,17 @@ impl World {
     }
 
     fn propose(&mut self, letters: Vec<apogee_storage::Run>) {
-        self.sequencer.advance(self.generation, self.dispatcher.take_proposal(self.now), letters).unwrap();
+        self.sequencer
+            .advance(self.generation, self.dispatcher.take_proposal(self.now), letters)
+            .unwrap();
         self.unlogged.clear();
         let queues = self.sequencer.ledger().generation(self.generation).unwrap().queues();
         for (queue, lane) in self.dispatcher.lanes.iter() {
-            assert_eq!(queues.get(&queue).cloned().unwrap_or_default(), lane.progress, "the ledger follows the lane");
+            assert_eq!(
+                queues.get(&queue).cloned().unwrap_or_default(),
+                lane.progress,
+                "the ledger follows the lane"
+            );
             self.most_behind = self.most_behind.max(lane.progress.behind.len());
         }
     }
@@ -229,7 +286,8 @@ impl World {
         restored.restore(&self.sequencer.ledger().snapshot().encode_to_vec()).unwrap();
         assert_eq!(&restored, self.sequencer.ledger());
         self.now.time.0 += 1;
-        self.dispatcher = Dispatcher::new(&restored, restored.generation(self.generation).unwrap(), self.now);
+        self.dispatcher =
+            Dispatcher::new(&restored, restored.generation(self.generation).unwrap(), self.now);
         self.dispatcher.refresh(&restored, self.now);
         self.unfinished.extend(self.unlogged.drain(..));
         self.members.clear();
@@ -242,8 +300,13 @@ impl World {
         match (self.random.u32(..1000), member, held) {
             (0..15, ..) => {
                 // One hot key, a few warm ones, and messages without any.
-                let keys: Vec<_> = (0..self.random.usize(1..60)).map(|_| self.random.u8(..16).saturating_sub(6)).collect();
-                self.send(keys.into_iter().map(|key| if key > 7 { String::new() } else { key.to_string() }));
+                let keys: Vec<_> = (0..self.random.usize(1..60))
+                    .map(|_| self.random.u8(..16).saturating_sub(6))
+                    .collect();
+                self.send(
+                    keys.into_iter()
+                        .map(|key| if key > 7 { String::new() } else { key.to_string() }),
+                );
             }
             (15..30, ..) if self.members.len() < 4 => self.join(),
             (30..34, Some(member), _) => self.leave(member),
@@ -272,7 +335,9 @@ impl World {
             self.scan();
             self.bury();
             self.members.clone().into_iter().for_each(|member| self.take(member));
-            while let Some(nth) = self.held.iter().position(|held| stuck.is_none() || held.line != stuck) {
+            while let Some(nth) =
+                self.held.iter().position(|held| stuck.is_none() || held.line != stuck)
+            {
                 self.answer(nth, Outcome::Ack);
             }
             let busy = self.unfinished.len() < before || self.dispatcher.has_chores();
@@ -287,7 +352,10 @@ fn every_order_keeps_its_promise_and_all_work_finishes() {
     let (mut most_behind, mut dead) = (0, 0);
     for seed in 0..60 {
         println!("seed {seed}");
-        let mut world = World::new(seed, [Order::Key, Order::Key, Order::Queue, Order::None][seed as usize % 4]);
+        let mut world = World::new(
+            seed,
+            [Order::Key, Order::Key, Order::Queue, Order::None][seed as usize % 4],
+        );
         (0..2500).for_each(|_| world.step());
         world.drain(None);
 
@@ -297,18 +365,30 @@ fn every_order_keeps_its_promise_and_all_work_finishes() {
         for (queue, bounds) in ledger.topic_of(subscription).plain_queues() {
             assert_eq!(subscription.floor(queue), bounds.end);
         }
-        assert_eq!(ledger.dead_letters(NAME.group).map_or(0, |topic| topic.letter_count()), world.dead.len() as u64);
+        assert_eq!(
+            ledger.dead_letters(NAME.group).map_or(0, |topic| topic.letter_count()),
+            world.dead.len() as u64
+        );
         most_behind = most_behind.max(world.most_behind);
         dead += world.dead.len();
     }
-    assert!(most_behind >= 3 && dead >= 100, "the seeds reach too little: {most_behind} keys behind, {dead} letters");
+    assert!(
+        most_behind >= 3 && dead >= 100,
+        "the seeds reach too little: {most_behind} keys behind, {dead} letters"
+    );
 }
 
 #[test]
 fn a_stuck_key_is_remembered_by_one_offset_while_the_others_drain() {
     let mut world = World::new(1, Order::Key);
-    world.send((0..4000).map(|nth| if nth % 2 == 0 { "stuck".into() } else { (nth % 11).to_string() }));
-    let stuck = world.unfinished.values().copied().max_by_key(|line| world.unfinished.values().filter(|&other| other == line).count());
+    world.send(
+        (0..4000).map(|nth| if nth % 2 == 0 { "stuck".into() } else { (nth % 11).to_string() }),
+    );
+    let stuck = world
+        .unfinished
+        .values()
+        .copied()
+        .max_by_key(|line| world.unfinished.values().filter(|&other| other == line).count());
     let stuck = stuck.unwrap();
     world.drain(stuck);
 
@@ -329,12 +409,20 @@ fn an_ack_out_of_key_order_shares_the_fate_of_the_earlier_message() {
     world.scan();
     world.take(world.members[0]);
     let [first, second] = [world.held[0], world.held[1]];
-    let early = v1::Answer { lease: second.lease, queue: second.place.0, offset: second.place.1, count: 1, ..Default::default() };
+    let early = v1::Answer {
+        lease: second.lease,
+        queue: second.place.0,
+        offset: second.place.1,
+        count: 1,
+        ..Default::default()
+    };
     world.dispatcher.answer(&early, world.now).unwrap();
     world.answer(0, Outcome::Nack);
 
     // The model still counts both as unfinished, and insists on their order.
-    assert!(world.unfinished.contains_key(&first.place) && world.unfinished.contains_key(&second.place));
+    assert!(
+        world.unfinished.contains_key(&first.place) && world.unfinished.contains_key(&second.place)
+    );
     world.drain(None);
     assert_eq!(world.unfinished, BTreeMap::new());
 }

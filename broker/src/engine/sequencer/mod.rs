@@ -87,8 +87,8 @@ impl Sequencer {
         self.time = self.time.max(now);
     }
 
-    pub fn has_entries(&self) -> bool {
-        !self.entries.is_empty()
+    pub fn entry_count(&self) -> usize {
+        self.entries.len()
     }
 
     /// The entries made since the last call, to be appended in this order.
