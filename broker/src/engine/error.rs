@@ -29,6 +29,16 @@ pub enum Error {
          message, or start the broker with a larger --max-message-size"
     )]
     MessageTooLarge { size_bytes: usize, limit_bytes: usize },
+    #[error(
+        "the request is over {limit_bytes} bytes; split it, or start the broker with a larger \
+         --max-message-size"
+    )]
+    RequestTooLarge { limit_bytes: usize },
+    #[error(
+        "sends of {limit_bytes} bytes already wait for the disk, and this one was not stored; try \
+         again, or send on a stream, which waits its turn"
+    )]
+    Overloaded { limit_bytes: usize },
     #[error("the batch holds more than {limit} messages; split it")]
     BatchTooLarge { limit: usize },
     #[error(
@@ -130,7 +140,9 @@ impl Error {
             Self::InvalidName { .. } => ErrorCode::InvalidName,
             Self::MalformedBatch { .. } => ErrorCode::MalformedBatch,
             Self::InvalidMessage(_) => ErrorCode::InvalidMessage,
-            Self::MessageTooLarge { .. } | Self::BatchTooLarge { .. } => ErrorCode::TooLarge,
+            Self::MessageTooLarge { .. }
+            | Self::RequestTooLarge { .. }
+            | Self::BatchTooLarge { .. } => ErrorCode::TooLarge,
             Self::DelayTooLong { .. } => ErrorCode::DelayTooLong,
             Self::DelayWithOrderKey => ErrorCode::DelayWithOrderKey,
             Self::DelayInTransaction => ErrorCode::DelayInTransaction,
@@ -156,7 +168,7 @@ impl Error {
             Self::InvalidFilter { .. } => ErrorCode::InvalidFilter,
             Self::DecisionConflict { .. } => ErrorCode::DecisionConflict,
             Self::AlreadyDue(_) => ErrorCode::AlreadyDue,
-            Self::Stopping | Self::LogFailed(_) => ErrorCode::Unavailable,
+            Self::Overloaded { .. } | Self::Stopping | Self::LogFailed(_) => ErrorCode::Unavailable,
             Self::Storage(_) => ErrorCode::Storage,
         }
     }

@@ -9,28 +9,28 @@ use super::{Reply, Service, reply};
 impl Admin for Service {
     async fn create_topic(&self, request: Request<v1::PutTopicRequest>) -> Reply<v1::Topic> {
         let v1::PutTopicRequest { name, settings } = request.into_inner();
-        reply(self.0.create_topic(&name, settings.unwrap_or_default()).await)
+        reply(self.node.create_topic(&name, settings.unwrap_or_default()).await)
     }
 
     async fn update_topic(&self, request: Request<v1::PutTopicRequest>) -> Reply<v1::Topic> {
         let v1::PutTopicRequest { name, settings } = request.into_inner();
-        reply(self.0.update_topic(&name, settings.unwrap_or_default()).await)
+        reply(self.node.update_topic(&name, settings.unwrap_or_default()).await)
     }
 
     async fn get_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::Topic> {
-        reply(self.0.topic(&request.get_ref().name).await)
+        reply(self.node.topic(&request.get_ref().name).await)
     }
 
     async fn list_topics(
         &self,
         _: Request<v1::ListTopicsRequest>,
     ) -> Reply<v1::ListTopicsResponse> {
-        reply(self.0.topics().await.map(|topics| v1::ListTopicsResponse { topics }))
+        reply(self.node.topics().await.map(|topics| v1::ListTopicsResponse { topics }))
     }
 
     async fn purge_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::PurgeResponse> {
         reply(
-            self.0
+            self.node
                 .purge_topic(&request.get_ref().name)
                 .await
                 .map(|messages| v1::PurgeResponse { messages }),
@@ -38,39 +38,39 @@ impl Admin for Service {
     }
 
     async fn delete_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::DeleteResponse> {
-        reply(self.0.delete_topic(&request.get_ref().name).await.map(|()| v1::DeleteResponse {}))
+        reply(self.node.delete_topic(&request.get_ref().name).await.map(|()| v1::DeleteResponse {}))
     }
 
     async fn create_group(&self, request: Request<v1::PutGroupRequest>) -> Reply<v1::Group> {
         let v1::PutGroupRequest { name, settings } = request.into_inner();
-        reply(self.0.create_group(&name, settings.unwrap_or_default()).await)
+        reply(self.node.create_group(&name, settings.unwrap_or_default()).await)
     }
 
     async fn update_group(&self, request: Request<v1::PutGroupRequest>) -> Reply<v1::Group> {
         let v1::PutGroupRequest { name, settings } = request.into_inner();
-        reply(self.0.update_group(&name, settings.unwrap_or_default()).await)
+        reply(self.node.update_group(&name, settings.unwrap_or_default()).await)
     }
 
     async fn get_group(&self, request: Request<v1::GroupRequest>) -> Reply<v1::Group> {
-        reply(self.0.group(&request.get_ref().name).await)
+        reply(self.node.group(&request.get_ref().name).await)
     }
 
     async fn list_groups(
         &self,
         _: Request<v1::ListGroupsRequest>,
     ) -> Reply<v1::ListGroupsResponse> {
-        reply(self.0.groups().await.map(|groups| v1::ListGroupsResponse { groups }))
+        reply(self.node.groups().await.map(|groups| v1::ListGroupsResponse { groups }))
     }
 
     async fn seek(&self, request: Request<v1::SeekRequest>) -> Reply<v1::Group> {
-        reply(self.0.seek(request.get_ref()).await)
+        reply(self.node.seek(request.get_ref()).await)
     }
 
     async fn delete_group(
         &self,
         request: Request<v1::DeleteGroupRequest>,
     ) -> Reply<v1::DeleteResponse> {
-        reply(self.0.delete_group(request.get_ref()).await.map(|()| v1::DeleteResponse {}))
+        reply(self.node.delete_group(request.get_ref()).await.map(|()| v1::DeleteResponse {}))
     }
 
     async fn find_messages(
@@ -78,7 +78,7 @@ impl Admin for Service {
         request: Request<v1::FindMessagesRequest>,
     ) -> Reply<v1::FindMessagesResponse> {
         reply(
-            self.0
+            self.node
                 .find_messages(request.into_inner())
                 .await
                 .map(|messages| v1::FindMessagesResponse { messages }),
@@ -89,39 +89,43 @@ impl Admin for Service {
         &self,
         request: Request<v1::ListTimersRequest>,
     ) -> Reply<v1::ListTimersResponse> {
-        reply(self.0.list_timers(request.into_inner()).await)
+        reply(self.node.list_timers(request.into_inner()).await)
     }
 
     async fn cancel_timer(
         &self,
         request: Request<v1::CancelTimerRequest>,
     ) -> Reply<v1::CancelTimerResponse> {
-        reply(self.0.cancel_timer(request.into_inner()).await.map(|()| v1::CancelTimerResponse {}))
+        reply(
+            self.node.cancel_timer(request.into_inner()).await.map(|()| v1::CancelTimerResponse {}),
+        )
     }
 
     async fn list_transactions(
         &self,
         request: Request<v1::ListTransactionsRequest>,
     ) -> Reply<v1::ListTransactionsResponse> {
-        reply(self.0.list_transactions(request.into_inner()).await)
+        reply(self.node.list_transactions(request.into_inner()).await)
     }
 
     async fn recheck(&self, request: Request<v1::RecheckRequest>) -> Reply<v1::RecheckResponse> {
-        reply(self.0.recheck(request.get_ref().transaction).await.map(|()| v1::RecheckResponse {}))
+        reply(
+            self.node.recheck(request.get_ref().transaction).await.map(|()| v1::RecheckResponse {}),
+        )
     }
 
     async fn list_dead_letters(
         &self,
         request: Request<v1::ListDeadLettersRequest>,
     ) -> Reply<v1::ListDeadLettersResponse> {
-        reply(self.0.list_dead_letters(request.into_inner()).await)
+        reply(self.node.list_dead_letters(request.into_inner()).await)
     }
 
     async fn redrive(
         &self,
         request: Request<v1::DeadLettersRequest>,
     ) -> Reply<v1::RedriveResponse> {
-        reply(self.0.redrive(request.into_inner()).await)
+        reply(self.node.redrive(request.into_inner()).await)
     }
 
     async fn purge_dead_letters(
@@ -129,7 +133,7 @@ impl Admin for Service {
         request: Request<v1::DeadLettersRequest>,
     ) -> Reply<v1::PurgeResponse> {
         reply(
-            self.0
+            self.node
                 .purge_dead_letters(request.into_inner())
                 .await
                 .map(|messages| v1::PurgeResponse { messages }),

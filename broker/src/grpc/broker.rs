@@ -4,7 +4,7 @@ use apogee_proto::v1::{self, Outcome, broker_server::Broker};
 use tonic::{Request, Response, Streaming};
 
 use super::{
-    Reply, Service, receipt, reply,
+    Reply, Service, UNARY_BYTES_MAX, receipt, reply,
     streams::{self, Outgoing},
 };
 use crate::{
@@ -20,18 +20,21 @@ impl Broker for Service {
     type ChecksStream = Outgoing<v1::Check>;
 
     async fn describe(&self, _: Request<v1::DescribeRequest>) -> Reply<v1::DescribeResponse> {
-        Ok(Response::new(self.0.describe()))
+        Ok(Response::new(self.node.describe()))
     }
 
     async fn send(&self, request: Request<v1::SendRequest>) -> Reply<v1::SendResponse> {
-        reply(self.0.confirm(self.0.send(request.into_inner()).await?).await)
+        let waiting = self.unary_bytes.try_acquire_many(request.get_ref().batch.len() as u32);
+        let _waiting =
+            waiting.map_err(|_| engine::Error::Overloaded { limit_bytes: UNARY_BYTES_MAX })?;
+        reply(self.node.confirm(self.node.send(request.into_inner()).await?).await)
     }
 
     async fn send_stream(
         &self,
         request: Request<Streaming<v1::SendRequest>>,
     ) -> Reply<Self::SendStreamStream> {
-        Ok(Response::new(streams::sends(self.0.clone(), request.into_inner())))
+        Ok(Response::new(streams::sends(self.node.clone(), request.into_inner())))
     }
 
     async fn subscribe(
@@ -39,7 +42,7 @@ impl Broker for Service {
         request: Request<Streaming<v1::SubscribeRequest>>,
     ) -> Reply<Self::SubscribeStream> {
         Ok(Response::new(streams::subscription(
-            self.0.clone(),
+            self.node.clone(),
             address(&request),
             request.into_inner(),
         )))
@@ -72,7 +75,7 @@ impl Broker for Service {
             prefetch,
             ..Default::default()
         };
-        let (generation, deliveries) = self.0.receive(&join, address, wait_ms).await?;
+        let (generation, deliveries) = self.node.receive(&join, address, wait_ms).await?;
         let messages = deliveries.iter().flat_map(|delivery| {
             singles(&delivery.runs).map(move |single| {
                 let (queue, offset) = (single.run.queue, single.offset);
@@ -97,7 +100,7 @@ impl Broker for Service {
 
     async fn ack(&self, request: Request<v1::AckRequest>) -> Reply<v1::AckResponse> {
         let answer = v1::Answer { outcome: Outcome::Ack.into(), ..Default::default() };
-        self.0.answer(receipts(&request.get_ref().receipts)?, answer).await?;
+        self.node.answer(receipts(&request.get_ref().receipts)?, answer).await?;
         Ok(Response::new(v1::AckResponse {}))
     }
 
@@ -109,44 +112,44 @@ impl Broker for Service {
             delay_ms: request.delay_ms,
             ..Default::default()
         };
-        self.0.answer(receipts(&request.receipts)?, answer).await?;
+        self.node.answer(receipts(&request.receipts)?, answer).await?;
         Ok(Response::new(v1::NackResponse {}))
     }
 
     async fn renew(&self, request: Request<v1::RenewRequest>) -> Reply<v1::RenewResponse> {
         let request = request.into_inner();
-        self.0.renew(receipts(&request.receipts)?, request.lease_ms).await?;
+        self.node.renew(receipts(&request.receipts)?, request.lease_ms).await?;
         Ok(Response::new(v1::RenewResponse {}))
     }
 
     async fn pull(&self, request: Request<v1::PullRequest>) -> Reply<v1::PullResponse> {
-        reply(self.0.pull(request.into_inner()).await)
+        reply(self.node.pull(request.into_inner()).await)
     }
 
     async fn read(&self, request: Request<v1::ReadRequest>) -> Reply<Self::ReadStream> {
-        let (reader, first) = self.0.reader(request.into_inner()).await?;
-        Ok(Response::new(streams::reading(self.0.clone(), reader, first)))
+        let (reader, first) = self.node.reader(request.into_inner()).await?;
+        Ok(Response::new(streams::reading(self.node.clone(), reader, first)))
     }
 
     async fn get_offsets(
         &self,
         request: Request<v1::GetOffsetsRequest>,
     ) -> Reply<v1::GetOffsetsResponse> {
-        reply(self.0.offsets(request.into_inner()).await)
+        reply(self.node.offsets(request.into_inner()).await)
     }
 
     async fn commit(&self, request: Request<v1::CommitRequest>) -> Reply<v1::CommitResponse> {
-        let generation = self.0.commit(request.into_inner()).await?;
+        let generation = self.node.commit(request.into_inner()).await?;
         Ok(Response::new(v1::CommitResponse { generation: generation.0 }))
     }
 
     async fn decide(&self, request: Request<v1::DecideRequest>) -> Reply<v1::DecideResponse> {
-        reply(self.0.decide(request.into_inner()).await)
+        reply(self.node.decide(request.into_inner()).await)
     }
 
     async fn checks(&self, request: Request<v1::ChecksRequest>) -> Reply<Self::ChecksStream> {
-        let checker = self.0.checker(request.into_inner().producer_group)?;
-        Ok(Response::new(streams::checks(self.0.clone(), checker)))
+        let checker = self.node.checker(request.into_inner().producer_group)?;
+        Ok(Response::new(streams::checks(self.node.clone(), checker)))
     }
 }
 

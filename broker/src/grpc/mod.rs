@@ -10,9 +10,11 @@ mod streams;
 use std::{sync::Arc, time::Duration};
 
 use apogee_proto::v1::{self, admin_server::AdminServer, broker_server::BrokerServer};
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::Semaphore};
 use tonic::{
-    Response, Status,
+    Code, Response, Status,
+    body::Body,
+    codegen::http,
     transport::{Server, server::TcpIncoming},
 };
 
@@ -22,6 +24,7 @@ use crate::{engine, node::Node};
 const STREAM_WINDOW_BYTES: u32 = 8 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
 const FRAME_BYTES: u32 = 1 << 20;
+const UNARY_BYTES_MAX: usize = 512 << 20;
 const STREAMS_PER_CONNECTION_MAX: u32 = 10_000;
 /// A client that answers no ping is gone, and its leases end.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
@@ -30,12 +33,17 @@ const PING_TIMEOUT: Duration = Duration::from_secs(20);
 type Reply<T> = Result<Response<T>, Status>;
 
 #[derive(Debug)]
-struct Service(Arc<Node>);
+struct Service {
+    node: Arc<Node>,
+    /// A unary request is read whole before it can be made to wait, so those that wait need a bound.
+    unary_bytes: Semaphore,
+}
 
 /// Serves `node` until it stops and the open calls have ended.
 pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<(), tonic::transport::Error> {
     let request_bytes_max = node.settings().request_bytes_max();
-    let service = Arc::new(Service(node.clone()));
+    let service =
+        Arc::new(Service { node: node.clone(), unary_bytes: Semaphore::new(UNARY_BYTES_MAX) });
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<BrokerServer<Service>>().await;
     health.set_serving::<AdminServer<Service>>().await;
@@ -52,6 +60,12 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<(), tonic::
         .max_concurrent_streams(STREAMS_PER_CONNECTION_MAX)
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
+        .layer(tower::util::MapResponseLayer::new(move |response: http::Response<Body>| {
+            match Status::from_header_map(response.headers()) {
+                Some(status) => explain(status, request_bytes_max).into_http(),
+                None => response,
+            }
+        }))
         .add_service(
             BrokerServer::from_arc(service.clone()).max_decoding_message_size(request_bytes_max),
         )
@@ -73,4 +87,18 @@ impl From<engine::Error> for Status {
 
 fn reply<T>(result: engine::Result<T>) -> Reply<T> {
     Ok(Response::new(result?))
+}
+
+/// Gives a cause and a remedy to the errors of requests that tonic could not read.
+fn explain(status: Status, limit_bytes: usize) -> Status {
+    match status.code() {
+        _ if v1::Error::from_status(&status).is_some() => status,
+        Code::OutOfRange => engine::Error::RequestTooLarge { limit_bytes }.into(),
+        Code::Internal => engine::Error::InvalidArgument(format!(
+            "the request cannot be read ({}); encode it with the .proto files of this broker's version",
+            status.message()
+        ))
+        .into(),
+        _ => status,
+    }
 }

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming, codegen::BoxStream};
 
+use super::explain;
 use crate::{
     engine::Error,
     node::{Checker, Consumer, Node, Reader},
@@ -30,7 +31,7 @@ pub fn sends(node: Arc<Node>, requests: Streaming<v1::SendRequest>) -> Outgoing<
         };
         let pending = match request {
             Ok(request) => Ok(node.send(request).await),
-            Err(status) => Err(status),
+            Err(status) => Err(explain(status, node.settings().request_bytes_max())),
         };
         let open = pending.is_ok().then(|| (node.clone(), requests));
         let confirmed = async move {

@@ -101,7 +101,7 @@ pub(super) struct Haste {
 #[derive(Debug)]
 struct Hurry(Arc<Haste>);
 
-/// Tells of each applied change to one topic, and to the settings of any topic or group.
+/// Tells of each applied change to one topic, or to the settings of a group that reads it.
 #[derive(Debug)]
 pub struct Watcher {
     changes: watch::Receiver<()>,
@@ -227,7 +227,7 @@ impl Log {
         marks.failure.clone().filter(|_| !reached(&marks)).map_or(Ok(()), Err)
     }
 
-    /// Watches a topic, or with `None` only the settings. Look at the ledger after calling this.
+    /// Watches a topic, or with `None` for new topics. Look at the ledger after calling this.
     pub fn watch(&self, topic: Option<TopicId>) -> Watcher {
         let changes = self.watchers.lock().entry(topic).or_default().subscribe();
         Watcher { changes, _hurry: self.hurry() }
@@ -235,11 +235,11 @@ impl Log {
 
     pub(super) fn tell_watchers(&self, touched: Touched) {
         let mut watchers = self.watchers.lock();
-        if touched.catalog {
-            return watchers.retain(|_, watchers| watchers.send(()).is_ok());
-        }
-        for topic in touched.topics {
-            watchers.get(&Some(topic)).map(|watchers| watchers.send(()));
+        let creations = touched.created_topic.then_some(None);
+        for key in touched.topics.into_iter().map(Some).chain(creations) {
+            if watchers.get(&key).is_some_and(|watchers| watchers.send(()).is_err()) {
+                watchers.remove(&key);
+            }
         }
     }
 

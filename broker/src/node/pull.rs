@@ -362,6 +362,7 @@ impl Reader {
             for cursor in &page.cursors {
                 self.cursors.insert(QueueId(cursor.queue), cursor.offset);
             }
+            // The last queue of a full page may have got nothing, so it is the first of the next.
             self.turn = QueueId(page.cursors[page.cursors.len().saturating_sub(2)].queue + 1);
             return Ok(page);
         }

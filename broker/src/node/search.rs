@@ -176,6 +176,8 @@ struct Standing {
 impl Standing {
     fn of(ledger: &Ledger, subscription: &Subscription, message: Single<'_>) -> Result<Self> {
         let (queue, view) = (QueueId(message.run.queue), message.view());
+        let redriven = matches!(QueueKind::of(queue), QueueKind::Redriven(_));
+        let wanted = |filter| Filter::new(filter).map(|filter| redriven || filter.matches(&view));
         let failed = || {
             subscription
                 .queues()
@@ -185,18 +187,12 @@ impl Standing {
         let (fate, met_in) =
             match subscription.ending(queue, message.offset, index::order_key(&view)) {
                 None if failed() => (Fate::Retrying, None),
-                None if view.origin.is_none()
-                    && !Filter::new(subscription.filter())?.matches(&view) =>
-                {
-                    (Fate::Filtered, None)
-                }
+                None if !wanted(subscription.filter())? => (Fate::Filtered, None),
                 None => (Fate::Waiting, None),
                 Some(Ending::Skipped) => (Fate::Skipped, None),
                 Some(Ending::Forgotten) => (Fate::Finished, None),
                 Some(Ending::Met(generation, filter)) => {
-                    let wanted = matches!(QueueKind::of(queue), QueueKind::Redriven(_))
-                        || Filter::new(filter)?.matches(&view);
-                    (if wanted { Fate::Acked } else { Fate::Filtered }, Some(generation.0))
+                    (if wanted(filter)? { Fate::Acked } else { Fate::Filtered }, Some(generation.0))
                 }
             };
         let (group, member) =

@@ -349,7 +349,7 @@ impl Lane {
             hold.keyed[place].state = SlotState::Gone;
             push_range(&mut finished, offset..offset + 1);
             let mut count = 1;
-            // An early ack is rare, and `finished` need not ascend.
+            // Later messages that were acked early finish with it.
             while count < key.leased
                 && key.hand[count] >= offsets.end
                 && *hold.state(key.hand[count]) == SlotState::AckedEarly

@@ -69,8 +69,7 @@ impl OpenTransaction {
 #[derive(Debug, Default)]
 pub struct Touched {
     pub topics: Vec<TopicId>,
-    /// A topic or a group was created, changed or deleted.
-    pub catalog: bool,
+    pub created_topic: bool,
 }
 
 /// An entry that does not follow from the ledger: damage, or a later version's work.
@@ -134,8 +133,6 @@ impl Ledger {
     }
 
     fn change(&mut self, change: Change, touched: &mut Touched) -> Applied {
-        touched.catalog |=
-            matches!(change, Change::Topic(_) | Change::TopicDeleted(_) | Change::Group(_));
         match change {
             Change::Sent(sent) => self.producers.remember(sent),
             Change::Advanced(advanced) => {
@@ -147,12 +144,14 @@ impl Ledger {
             Change::Topic(spec) => {
                 let id = TopicId(spec.id);
                 self.counters.last_topic = self.counters.last_topic.max(spec.id);
-                self.topic_names.insert(spec.name.clone(), id);
+                touched.created_topic |= self.topic_names.insert(spec.name.clone(), id).is_none();
+                touched.topics.push(id);
                 self.topics.entry(id).or_default().spec = spec;
             }
             Change::TopicDeleted(id) => {
                 let topic = self.topics.remove(&TopicId(id)).ok_or_else(|| unknown("topic", id))?;
                 self.topic_names.remove(&topic.spec.name);
+                touched.topics.push(TopicId(id));
                 topic.subscriptions.iter().for_each(|&subscription| self.unsubscribe(subscription));
                 if topic.open_transactions > 0 {
                     self.transactions.retain(|_, transaction| transaction.topic.0 != id);
@@ -173,6 +172,9 @@ impl Ledger {
             Change::Group(spec) => {
                 self.counters.last_group = self.counters.last_group.max(spec.id);
                 self.group_names.insert(spec.name.clone(), GroupId(spec.id));
+                touched
+                    .topics
+                    .extend(self.subscriptions_of(GroupId(spec.id)).map(|each| each.topic));
                 self.groups.insert(GroupId(spec.id), spec);
             }
             Change::GroupDeleted(id) => {
