@@ -22,7 +22,7 @@ SAMPLE_SECONDS = 0.05
 
 
 class Meter:
-    """CPU, device writes and peak memory of one process over a `with` block."""
+    """CPU, device traffic and peak memory of one process over a `with` block."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -31,12 +31,14 @@ class Meter:
         self._sampler = threading.Thread(target=self._sample_until_stopped, daemon=True)
         self._cpu_seconds = 0.0
         self._device_bytes = 0
+        self._read_bytes = 0
         self.heap_mib = 0.0
         self.resident_mib = 0.0
 
     def __enter__(self) -> Self:
         self._cpu_seconds = -self._total_cpu_seconds()
         self._device_bytes = -self._number("io", "write_bytes")
+        self._read_bytes = -self._number("io", "read_bytes")
         self._sampler.start()
         return self
 
@@ -46,6 +48,7 @@ class Meter:
         if failure is None:
             self._cpu_seconds += self._total_cpu_seconds()
             self._device_bytes += self._number("io", "write_bytes")
+            self._read_bytes += self._number("io", "read_bytes")
             self.sample()
 
     def sample(self) -> None:
@@ -74,6 +77,7 @@ class Meter:
             heap_mib=self.heap_mib,
             resident_mib=self.resident_mib,
             device_ratio=self._device_bytes / sent_bytes if sent_bytes else None,
+            disk_read_mib=None if sent_bytes else self._read_bytes / MIB,
             handler_ms=handler_ms,
         )
 

@@ -45,6 +45,7 @@ class Row:
     heap_mib: float | None = None
     resident_mib: float | None = None
     device_ratio: float | None = None
+    disk_read_mib: float | None = None
     ready_ms: float | None = None
     handler_ms: float | None = None
 

@@ -16,11 +16,12 @@ COLUMNS = {
     "heap_mib": "Heap MiB",
     "resident_mib": "Resident MiB",
     "device_ratio": "Device B/B",
+    "disk_read_mib": "Disk read MiB",
     "ready_ms": "Ready ms",
 }
 NOTES = """\
-Apogee's read, drain, drain-keyed, consume, tag and sql rows are of a cached backlog.
-read-first is its first pass over that backlog, which synced writes leave uncached.
+read-first is Apogee's first pass over a backlog, which its synced writes leave uncached.
+Every other backlog, drain's too, was read once before; it was cached if Disk read is near 0.
 Only Apogee syncs the acks of a drain. The latency of timers is their lateness."""
 
 

@@ -1,7 +1,7 @@
 //! Workloads that take a backlog as fast as they can.
 //!
-//! Each backlog is first read once with every byte checked, which also brings it into the page
-//! cache. The timed passes after that check each message's length and sequence.
+//! Each backlog is first read once with every byte checked, which also lets the broker cache
+//! it. The timed passes after that check each message's length and sequence.
 
 use std::time::{Duration, Instant};
 
