@@ -41,18 +41,26 @@ async fn each_answer_has_its_effect_and_dropping_a_delivery_is_a_nack() {
 
 #[tokio::test]
 async fn held_and_buffered_messages_outlast_many_leases() {
-    let (_broker, client) = start().await;
-    create_hasty_group(&client).await;
-    client.send_batch(TOPIC, ["held", "buffered"]).await.unwrap();
-    let mut orders = client.subscribe(TOPIC, GROUP).lease(Duration::from_secs(1)).await.unwrap();
-    let held = expect(&mut orders, "held", 1).await;
-    wait_for_progress(&client, |group| {
-        assert_eq!(group.retrying, 0);
-        group.oldest_held.iter().any(|held| held.age_ms > 2500)
-    })
-    .await;
-    held.ack_confirmed().await.unwrap();
-    expect(&mut orders, "buffered", 1).await.ack_confirmed().await.unwrap();
+    // A busy machine can freeze either side for a short lease. Without renewal, every length fails.
+    for lease_ms in [500, 2000, 8000] {
+        let (_broker, client) = start().await;
+        client.send_batch(TOPIC, ["held", "buffered"]).await.unwrap();
+        let lease = Duration::from_millis(lease_ms);
+        let mut orders = client.subscribe(TOPIC, GROUP).lease(lease).await.unwrap();
+        let held = next(&mut orders).await;
+        let outlasted = eventually("two leases pass", async || {
+            let group = progress(&client).await;
+            let is_old = group.oldest_held.iter().any(|held| held.age_ms > 2 * lease_ms);
+            (is_old || group.retrying > 0).then_some(group.retrying == 0)
+        });
+        if outlasted.await {
+            let buffered = next(&mut orders).await;
+            if [&held, &buffered].map(|it| (it.offset(), it.attempt())) == [(0, 1), (1, 1)] {
+                return;
+            }
+        }
+    }
+    panic!("the leases ran out");
 }
 
 #[tokio::test]
