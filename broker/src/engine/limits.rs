@@ -4,6 +4,8 @@
 
 use std::time::Duration;
 
+use apogee_proto::v1::Order;
+
 use super::{Error, Result};
 
 pub const TOPIC_NAME_BYTES_MAX: usize = 127;
@@ -104,6 +106,13 @@ pub fn abridged(text: &str) -> String {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.into(),
     }
+}
+
+/// Refuses an order that this version does not know, as no other could stand in for it.
+pub fn check_order(order: i32) -> Result<Order> {
+    Order::try_from(order).map_err(|_| {
+        Error::InvalidArgument(format!("there is no order {order}; choose key, queue or none"))
+    })
 }
 
 /// Checks a lease time that a request or a group's settings ask for.

@@ -122,6 +122,7 @@ impl Node {
             SubscriptionName { group: &join.group, topic: &join.topic, member: &join.member };
         let filter = Filter::new(join.filter.as_ref())?;
         let lease = lease_time(join.lease_ms)?;
+        limits::check_order(join.order)?;
         if join.client.len() > CLIENT_NAME_BYTES_MAX {
             return Err(Error::InvalidArgument(format!(
                 "the client's name is over {CLIENT_NAME_BYTES_MAX} bytes; shorten it"

@@ -258,7 +258,7 @@ fn edit_topic(spec: &mut TopicSpec, settings: v1::TopicSettings) -> Result<()> {
 }
 
 fn edit_group(spec: &mut GroupSpec, settings: v1::GroupSettings) -> Result<()> {
-    if settings.order() != Order::Unspecified {
+    if limits::check_order(settings.order)? != Order::Unspecified {
         spec.order = settings.order;
     }
     spec.lease_ms = settings.lease_ms.unwrap_or(spec.lease_ms);
