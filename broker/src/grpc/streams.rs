@@ -3,50 +3,78 @@
 use std::sync::Arc;
 
 use apogee_proto::v1::{self, ErrorCode, send_reply, subscribe_request, subscribe_response::Kind};
-use futures_util::{StreamExt, stream};
-use tokio::sync::mpsc;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming, codegen::BoxStream};
 
 use super::explain;
 use crate::{
     engine::Error,
-    node::{Checker, Consumer, Node, Reader},
+    node::{Checker, Consumer, Node, Pending, Reader},
 };
 
 /// How many requests of one stream may await their confirmation.
 const UNCONFIRMED_MAX: usize = 1024;
+/// How many placements and refusals their replies may hold. A reply can far outweigh its request.
+const UNSENT_ITEMS_MAX: usize = 1 << 16;
 
 pub type Outgoing<T> = BoxStream<T>;
 type Outbox<T> = mpsc::Sender<Result<T, Status>>;
 
+/// Bounds the replies that one stream has made and not yet sent.
+#[derive(Clone)]
+struct Backlog(Arc<Semaphore>);
+
+impl Backlog {
+    fn new() -> Self {
+        Self(Arc::new(Semaphore::new(UNSENT_ITEMS_MAX)))
+    }
+
+    /// Waits for room for a reply, which then takes that room until its permit is dropped.
+    async fn admit<T>(
+        &self,
+        reply: Pending<T>,
+        items: impl FnOnce(&T) -> usize,
+    ) -> Pending<(T, OwnedSemaphorePermit)> {
+        let items = items(reply.peek()).min(UNSENT_ITEMS_MAX) as u32;
+        let permit = self.0.clone().acquire_many_owned(items).await.expect("it is never closed");
+        reply.map(|reply| (reply, permit))
+    }
+}
+
 /// Sequences sends in the order in which they come, and answers them in that order.
 pub fn sends(node: Arc<Node>, requests: Streaming<v1::SendRequest>) -> Outgoing<v1::SendReply> {
-    let sequenced = stream::unfold(Some((node, requests)), async |open| {
-        let (node, mut requests) = open?;
+    let sequenced = stream::unfold(Some((node, requests, Backlog::new())), async |open| {
+        let (node, mut requests, backlog) = open?;
         let request = tokio::select! {
             biased;
             error = node.stopping() => Err(error.into()),
             request = requests.message() => request.transpose()?,
         };
         let pending = match request {
-            Ok(request) => Ok(node.send(request).await),
+            Ok(request) => Ok(match node.send(request).await {
+                Ok(sent) => {
+                    Ok(backlog.admit(sent, |it| it.placements.len() + it.refusals.len()).await)
+                }
+                Err(error) => Err(error),
+            }),
             Err(status) => Err(explain(status, node.settings().request_bytes_max())),
         };
-        let open = pending.is_ok().then(|| (node.clone(), requests));
+        let open = pending.is_ok().then(|| (node.clone(), requests, backlog));
         let confirmed = async move {
             let pending = pending?;
-            let result = match async { node.confirm(pending?).await }.await {
-                Ok(stored) => send_reply::Result::Stored(stored),
+            let (result, permit) = match async { node.confirm(pending?).await }.await {
+                Ok((stored, permit)) => (send_reply::Result::Stored(stored), Some(permit)),
                 // The outcome is unknown, so the client must reconnect and send it again.
                 Err(error) if error.code() == ErrorCode::Unavailable => return Err(error.into()),
-                Err(error) => send_reply::Result::Error(error.into()),
+                Err(error) => (send_reply::Result::Error(error.into()), None),
             };
-            Ok(v1::SendReply { result: Some(result) })
+            Ok((v1::SendReply { result: Some(result) }, permit))
         };
         Some((confirmed, open))
     });
-    Box::pin(sequenced.buffered(UNCONFIRMED_MAX))
+    Box::pin(sequenced.buffered(UNCONFIRMED_MAX).map_ok(|(reply, _permit)| reply))
 }
 
 pub fn subscription(
@@ -68,8 +96,10 @@ pub fn subscription(
         respond(&outbox, Kind::Joined(consumer.joined()?)).await;
 
         let (unconfirmed, mut confirmations) = mpsc::channel(UNCONFIRMED_MAX);
+        let backlog = Backlog::new();
+        let admit = |settled| backlog.admit(settled, |it: &v1::Settled| it.refusals.len());
         if let Some(resumed) = resumed {
-            unconfirmed.try_send(resumed).expect("it is empty");
+            unconfirmed.try_send(admit(resumed).await).expect("it is empty");
         }
         // Deliveries end with the requests. The stream ends once those are confirmed.
         let exchange = async {
@@ -83,7 +113,7 @@ pub fn subscription(
                         .into());
                     };
                     unconfirmed
-                        .send(consumer.settle(&settle)?)
+                        .send(admit(consumer.settle(&settle)?).await)
                         .await
                         .expect("confirmations outlive requests");
                 }
@@ -97,7 +127,7 @@ pub fn subscription(
         };
         let confirm = async {
             while let Some(pending) = confirmations.recv().await {
-                let settled = node.confirm(pending).await?;
+                let (settled, _permit) = node.confirm(pending).await?;
                 if settled.id != 0 {
                     respond(&outbox, Kind::Settled(settled)).await;
                 }

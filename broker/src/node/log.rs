@@ -39,6 +39,11 @@ impl<T> Pending<T> {
         Pending { index: self.index, value: map(self.value) }
     }
 
+    /// The value, which no client may see before it is confirmed.
+    pub fn peek(&self) -> &T {
+        &self.value
+    }
+
     /// The value, for a use that shows nothing to a client, and what to wait for before one does.
     pub(super) fn split(self) -> (T, Pending<()>) {
         (self.value, Pending { index: self.index, value: () })
