@@ -2,13 +2,28 @@
 //!
 //! They form one test binary, so that the SDK and its dependencies are linked once.
 
+mod bad_input;
 mod bench;
 mod cli;
+mod crashes;
+mod disk_faults;
+mod filters;
+mod groups;
 mod grpcurl;
 pub mod harness;
+mod leases;
+mod limits;
+mod load;
+mod order;
+mod pull;
+mod retries;
 mod sdk_pool;
 mod sdk_read;
 mod sdk_send;
 mod sdk_subscribe;
 mod sdk_support;
 mod sdk_transactions;
+mod search;
+mod timers;
+mod transactions;
+pub mod wire;
