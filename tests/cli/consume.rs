@@ -32,6 +32,7 @@ fn without_a_group_consume_only_looks() {
 fn count_takes_no_more_than_it_prints_and_its_acks_survive_a_kill() {
     let mut broker = Broker::start();
     broker.feed("send log --lines", numbered_lines(100, 1)).succeeds();
+    assert_eq!(broker.run("consume log --group audit --count 0").text(), "");
     assert_eq!(broker.run("consume log --group audit --count 3").lines(), ["1", "2", "3"]);
     broker.restart();
     let next = broker.json("consume log --group audit --count 1");
@@ -233,7 +234,7 @@ fn a_bad_consume_is_refused_with_its_cause() {
         ("--group 'no spaces'", "no spaces"),
         ("--member east", "--group"),
         ("--from yesterday", "earliest, latest"),
-        ("--count 0", "--count"),
+        ("--count many", "--count"),
         ("--idle 2", "unit"),
     ] {
         broker.try_run(&format!("consume log {flags}")).fails_with(cause);

@@ -46,6 +46,8 @@ async fn dead_letters_are_listed_and_shown_with_their_origin() {
     }
     assert_eq!(broker.json("dlq info billing b")["body"], "order b");
     broker.try_run("dlq info billing d").fails_with("no dead letter d");
+    broker.run("group add spotless");
+    broker.try_run("dlq info spotless a").fails_with("no dead letter a");
     broker.try_run("dlq ls biling").fails_with("biling");
 }
 
@@ -82,6 +84,7 @@ async fn purge_names_what_it_would_drop() {
     broker.try_run("dlq purge billing --all").fails_with("3 dead letters of group billing");
     assert_eq!(broker.json("dlq purge billing b --force"), json!({"purged": 1}));
     assert_eq!(broker.run("dlq ls billing --names").lines(), ["a", "c"]);
+    broker.try_run("dlq info billing b").fails_with("no dead letter b");
     assert_eq!(broker.json("dlq purge billing --all --force"), json!({"purged": 2}));
     assert_eq!(broker.json("group info billing")["dead_letters"], 0);
 }

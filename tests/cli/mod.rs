@@ -68,10 +68,8 @@ trait Shell {
     /// Every body in a topic, as `consume` prints them.
     #[track_caller]
     fn contents(&self, topic: &str) -> Vec<u8> {
-        match self.json(&format!("topic info {topic}"))["messages"].as_u64().unwrap() {
-            0 => Vec::new(),
-            count => self.run(&format!("consume {topic} --count {count}")).stdout,
-        }
+        let count = self.json(&format!("topic info {topic}"))["messages"].take();
+        self.run(&format!("consume {topic} --count {count}")).stdout
     }
 
     /// The progress of a group on its only topic.

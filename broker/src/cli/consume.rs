@@ -47,7 +47,7 @@ pub struct Args {
     #[arg(long, value_name = "PLACE", value_parser = values::place)]
     from: Option<Start>,
     /// Exit after this many messages, and take no more than that
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "N")]
     count: Option<u64>,
     /// Exit after this long without a message
     #[arg(long, value_name = "DURATION", value_parser = values::positive_duration)]

@@ -1,8 +1,8 @@
 //! `apogee dlq`.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use apogee_client::proto::{
-    DeadLettersRequest, FindMessagesRequest, ListDeadLettersRequest, StoredMessage,
+    DeadLettersRequest, FindMessagesRequest, Found, ListDeadLettersRequest, StoredMessage,
     find_messages_request::By,
 };
 use serde_json::{Value, json};
@@ -91,18 +91,12 @@ impl Command {
                 format.print(&letters, total)
             }
             Self::Info { group, id, style } => {
-                let (topic, by) = (format!("{TOPIC_PREFIX}{group}"), Some(By::Id(id.clone())));
-                let request = FindMessagesRequest { topic, by, limit: 0 };
-                let found = session.call(admin.find_messages(request)).await?.messages;
-                // A message that was redriven and failed again has several letters.
-                let newest = found
-                    .iter()
-                    .max_by_key(|found| found.message.as_ref().map(|letter| letter.offset));
-                style.print(newest.with_context(|| {
-                    format!(
+                let Some(letter) = find(session, &group, &id).await? else {
+                    bail!(
                         "group {group} has no dead letter {id}; `apogee dlq ls {group}` lists them"
-                    )
-                })?)
+                    );
+                };
+                style.print(&letter)
             }
             Self::Redrive { letters, format } => redrive(session, letters, format).await,
             Self::Purge { letters, confirmation, format } => {
@@ -139,6 +133,29 @@ async fn list(session: &Session, group: &str, limit: u32) -> Result<(Vec<Letter>
             _ => return Ok((letters, page.total)),
         }
     }
+}
+
+/// The newest dead letter with this id. A search alone would also find the copies of letters that
+/// were redriven or purged, which stay in the topic.
+async fn find(session: &Session, group: &str, id: &str) -> Result<Option<Found>> {
+    let mut admin = session.client.admin();
+    if list(session, group, 1).await?.1 == 0 {
+        return Ok(None);
+    }
+    let (topic, by) = (format!("{TOPIC_PREFIX}{group}"), Some(By::Id(id.into())));
+    let request = FindMessagesRequest { topic, by, limit: values::MAX_LISTED };
+    let mut copies = session.call(admin.find_messages(request)).await?.messages;
+    let offset = |copy: &Found| copy.message.as_ref().map_or(0, |stored| stored.offset);
+    copies.sort_by_key(offset);
+    for copy in copies.into_iter().rev() {
+        let from_offset = offset(&copy);
+        let request = ListDeadLettersRequest { group: group.into(), from_offset, limit: 1 };
+        let next = session.call(admin.list_dead_letters(request)).await?.letters;
+        if next.first().is_some_and(|letter| letter.offset == from_offset) {
+            return Ok(Some(copy));
+        }
+    }
+    Ok(None)
 }
 
 async fn redrive(session: &Session, letters: Letters, format: Format) -> Result<()> {
