@@ -100,7 +100,7 @@ async fn a_message_that_breaks_a_rule_refuses_its_batch_or_only_itself_if_indepe
         (tagged("a\nb", "bad"), "control character"),
         (Message { keys: vec![String::new()], ..text("bad") }, "empty"),
         (with_properties(129, 1), "128"),
-        (with_properties(2, 9000), "16384"),
+        (with_properties(2, 16_000), "30720"),
         (Message { origin: Some(Origin::default()), ..text("bad") }, "only the broker"),
     ];
     for (message, word) in bad.clone() {

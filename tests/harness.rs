@@ -29,6 +29,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 pub struct Broker {
     process: Option<Process>,
     address: String,
+    remoting: String,
     flags: Vec<String>,
     environment: Vec<(String, String)>,
     earlier_logs: String,
@@ -48,9 +49,11 @@ impl Broker {
 
     /// The same, with flags and environment variables.
     pub fn start_with_env(flags: &[&str], environment: &[(&str, &str)]) -> Self {
+        let address = format!("{}:0", own_loopback());
         let mut broker = Self {
             process: None,
-            address: format!("{}:0", own_loopback()),
+            remoting: address.clone(),
+            address,
             flags: Vec::new(),
             environment: environment.iter().map(|&(k, v)| (k.into(), v.into())).collect(),
             earlier_logs: String::new(),
@@ -67,6 +70,9 @@ impl Broker {
         let ready = process.read_line().expect("the broker ended before it was ready");
         let address = ready.strip_prefix("ready grpc=").and_then(|rest| rest.split(' ').next());
         self.address = address.unwrap_or_else(|| panic!("not a ready line: {ready:?}")).into();
+        if let Some(address) = ready.split(' ').find_map(|part| part.strip_prefix("remoting=")) {
+            self.remoting = address.into();
+        }
         self.process = Some(process);
     }
 
@@ -80,6 +86,9 @@ impl Broker {
     pub fn serve_command(&self) -> Command {
         let mut command = apogee(&["serve", "--grpc", &self.address, "--data"]);
         command.arg(self.data_dir()).args(&self.flags).envs(self.environment.iter().cloned());
+        if !self.flags.iter().any(|flag| flag.starts_with("--remoting")) {
+            command.args(["--remoting", &self.remoting]);
+        }
         if !self.flags.iter().any(|flag| flag.starts_with("--segment-size")) {
             command.args(["--segment-size", "8MiB"]);
         }
@@ -117,6 +126,11 @@ impl Broker {
     /// The gRPC address, as `HOST:PORT`.
     pub fn address(&self) -> &str {
         &self.address
+    }
+
+    /// The Remoting address, as `HOST:PORT`.
+    pub fn remoting_address(&self) -> &str {
+        &self.remoting
     }
 
     /// Everything logged so far, across restarts.

@@ -76,6 +76,7 @@ class _Server:
 @contextmanager
 def _serve(binary: Path, folder: Path, flush: str = "sync") -> Iterator[_Server]:
     options = ["--data", str(folder / "data"), "--grpc", f"{LOOPBACK}:0", "--flush", flush]
+    options += ["--remoting", "off"]
     began = time.perf_counter()
     with start([binary, "serve", *options]) as child:
         ready = child.read_line()

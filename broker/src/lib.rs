@@ -1,8 +1,10 @@
 //! Apogee, a durable message broker.
 //!
-//! Data moves one way: a front end ([`grpc`]) translates a request for the [`node`], which runs the
-//! rules of the [`engine`] against the clock and the disk. `docs/architecture.md` has the picture.
+//! Data moves one way: a front end ([`grpc`], [`remoting`]) translates a request for the [`node`],
+//! which runs the rules of the [`engine`] against the clock and the disk.
+//! `docs/architecture.md` has the picture.
 
 pub mod engine;
 pub mod grpc;
 pub mod node;
+pub mod remoting;

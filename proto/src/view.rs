@@ -35,6 +35,7 @@ pub struct MessageView<'a> {
     pub born_host: &'a str,
     /// The encoded `Origin`, which only the broker writes.
     pub origin: Option<&'a [u8]>,
+    pub retries: u32,
     pub key_count: usize,
     pub property_count: usize,
     encoded: &'a [u8],
@@ -75,6 +76,7 @@ impl<'a> MessageView<'a> {
                 (14, Value::Number(ms)) => view.born_at_ms = ms,
                 (15, Value::Bytes(host)) => view.born_host = text(host)?,
                 (16, Value::Bytes(origin)) => view.origin = Some(origin),
+                (17, Value::Number(retries)) => view.retries = retries as u32,
                 (field, _) => return Err(Malformed::UnknownField(field)),
             }
         }
@@ -183,6 +185,7 @@ mod tests {
             flag: -4,
             born_at_ms: 1_700_000_000_000,
             born_host: "shop:4000".into(),
+            retries: 2,
             origin: None,
         }
     }
@@ -201,6 +204,7 @@ mod tests {
             flag: view.flag,
             born_at_ms: view.born_at_ms,
             born_host: view.born_host.into(),
+            retries: view.retries,
             origin: None,
         }
     }

@@ -4,7 +4,16 @@ use super::{Shell, words};
 use crate::harness::{Broker, Process, Signal, apogee, own_loopback, run};
 
 fn serve(address: &str, data: impl AsRef<std::path::Path>) -> Command {
-    let mut command = apogee(&["serve", "--segment-size", "8MiB", "--grpc", address, "--data"]);
+    let mut command = apogee(&[
+        "serve",
+        "--segment-size",
+        "8MiB",
+        "--remoting",
+        "off",
+        "--grpc",
+        address,
+        "--data",
+    ]);
     command.arg(data.as_ref());
     command
 }

@@ -2,14 +2,20 @@
 
 use std::{
     io::Write,
-    net::{SocketAddr, ToSocketAddrs},
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    num::NonZeroU16,
     path::PathBuf,
     sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use apogee_broker::{engine::Settings, grpc, node::Node};
+use apogee_broker::{
+    engine::Settings,
+    grpc,
+    node::Node,
+    remoting::{self, Advertised},
+};
 use apogee_storage::{FileDisk, FlushMode, Options};
 use bytesize::ByteSize;
 use tokio::net::TcpListener;
@@ -24,7 +30,8 @@ const STOP_GRACE: Duration = Duration::from_secs(1);
 const EXAMPLES: &str = "\
 Examples:
   apogee serve
-  apogee serve --data /var/lib/apogee --grpc 10.0.0.5:8081 --allow-anonymous";
+  apogee serve --data /var/lib/apogee --grpc 10.0.0.5:8081 --allow-anonymous
+  apogee serve --remoting 0.0.0.0:9876 --advertise mq.example.com:19876 --allow-anonymous";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -35,6 +42,12 @@ pub struct Args {
     /// Where to listen for gRPC. Port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8081", value_parser = address)]
     grpc: SocketAddr,
+    /// Where to listen for RocketMQ's classic clients, as both name server and broker, or `off`
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9876", value_parser = listening)]
+    remoting: Listening,
+    /// The Remoting address to hand to clients [default: the one that each connected to]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = advertised)]
+    advertise: Option<Advertised>,
     /// Listen beyond loopback, where anyone who can connect may send, read and delete
     #[arg(long)]
     allow_anonymous: bool,
@@ -81,12 +94,47 @@ enum Flush {
     Async,
 }
 
+/// The address of a listener that can be turned off.
+#[derive(Clone, Copy, Debug)]
+struct Listening(Option<SocketAddr>);
+
 const SEGMENT_BYTES_MAX: u64 = 1 << 30;
 const MESSAGE_BYTES_MAX: u64 = 128 << 20;
 
 fn address(text: &str) -> Result<SocketAddr> {
     let found = text.to_socket_addrs().map(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
     found.ok().flatten().context("write HOST:PORT, as in 127.0.0.1:8081")
+}
+
+fn listening(text: &str) -> Result<Listening> {
+    (text != "off").then(|| address(text)).transpose().map(Listening)
+}
+
+/// A name need not resolve here: it is the clients who must reach it.
+fn advertised(text: &str) -> Result<Advertised> {
+    const REMEDY: &str = "write the HOST or HOST:PORT that clients can reach, as in 10.0.0.5:9876";
+    let (host, port) = match text.rsplit_once(':') {
+        _ if text.parse::<IpAddr>().is_ok() || text.ends_with(']') => (text, None),
+        Some((host, port)) => (host, Some(port.parse::<NonZeroU16>().ok().context(REMEDY)?.get())),
+        None => (text, None),
+    };
+    let (host, ip) = match host.trim_matches(['[', ']']).parse() {
+        Ok(ip @ IpAddr::V4(_)) => (ip.to_string(), Some(ip)),
+        Ok(ip @ IpAddr::V6(_)) => (format!("[{ip}]"), Some(ip)),
+        Err(_) => {
+            let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
+            ensure!(!host.is_empty() && host.bytes().all(allowed), REMEDY);
+            (host.into(), address(&format!("{host}:0")).ok().map(|found| found.ip()))
+        }
+    };
+    ensure!(ip.is_none_or(|ip| !ip.is_unspecified()), REMEDY);
+    Ok(Advertised { host, ip, port })
+}
+
+async fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| {
+        format!("cannot listen on {address}; stop what is using it, or choose another address with {flag}")
+    })
 }
 
 fn size<const MIN_BYTES: u64>(text: &str) -> Result<u64> {
@@ -98,12 +146,13 @@ fn size<const MIN_BYTES: u64>(text: &str) -> Result<u64> {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        ensure!(
-            self.grpc.ip().to_canonical().is_loopback() || self.allow_anonymous,
-            "{} is beyond loopback, where anyone who can connect could send, read and delete; \
-             listen on 127.0.0.1, or pass --allow-anonymous if the network is trusted",
-            self.grpc
-        );
+        for address in [self.grpc].into_iter().chain(self.remoting.0) {
+            ensure!(
+                address.ip().to_canonical().is_loopback() || self.allow_anonymous,
+                "{address} is beyond loopback, where anyone who can connect could send, read and \
+                 delete; listen on 127.0.0.1, or pass --allow-anonymous if the network is trusted",
+            );
+        }
         ensure!(
             self.max_message_size.is_none_or(|bytes| bytes <= MESSAGE_BYTES_MAX),
             "--max-message-size may be {} at most; keep larger data elsewhere and send its address",
@@ -129,12 +178,11 @@ impl Args {
 
     async fn serve(self) -> Result<()> {
         let stop = signals::stop_token()?;
-        let listener = TcpListener::bind(self.grpc).await.with_context(|| {
-            format!(
-                "cannot listen on {}; stop what is using it, or choose another address with --grpc",
-                self.grpc
-            )
-        })?;
+        let listener = listen(self.grpc, "--grpc").await?;
+        let classic = match self.remoting.0 {
+            Some(address) => Some(listen(address, "--remoting, or pass --remoting off").await?),
+            None => None,
+        };
         let address = listener.local_addr()?;
         let flush = match self.flush {
             Flush::Sync => FlushMode::Sync,
@@ -142,10 +190,28 @@ impl Args {
         };
         let options = Options { segment_bytes: self.segment_size, flush, ..Options::default() };
         let node = Node::open(Arc::new(FileDisk::open(&self.data)?), options, self.settings())?;
+        let mut ready = format!("ready grpc={address}");
+        if let Some(listener) = &classic {
+            let address = listener.local_addr()?;
+            ready += &format!(" remoting={address}");
+            let advertised = match &self.advertise {
+                Some(Advertised { host, port, .. }) => {
+                    format!("{host}:{}", port.unwrap_or(address.port()))
+                }
+                None if address.ip().is_unspecified() => {
+                    "the address that each client connects to".into()
+                }
+                None => address.to_string(),
+            };
+            tracing::info!(%address, "serving Remoting, with routes to {advertised}");
+        }
+        let classic = classic.map(|listener| {
+            tokio::spawn(remoting::serve(node.clone(), listener, self.advertise.clone()))
+        });
         let mut server = tokio::spawn(grpc::serve(node.clone(), listener));
         tracing::info!(%address, data = ?self.data, ?flush, "serving");
         // The broker serves whether or not anyone reads its output.
-        writeln!(std::io::stdout(), "ready grpc={address}").ok();
+        writeln!(std::io::stdout(), "{ready}").ok();
 
         let served = tokio::select! {
             served = &mut server => Some(served),
@@ -157,6 +223,10 @@ impl Args {
             Some(served) => served,
             None => tokio::time::timeout(STOP_GRACE, server).await.unwrap_or(Ok(Ok(()))),
         };
+        if let Some(classic) = classic {
+            // Clients that have not taken their answers by now go without.
+            let _ = tokio::time::timeout(STOP_GRACE, classic).await;
+        }
         node.close()?;
         tracing::info!("stopped");
         Ok(served??)

@@ -117,6 +117,30 @@ pub enum Error {
          read a topic; use that order, or another group"
     )]
     OrderConflict { group: String, current: &'static str, asked: &'static str },
+    #[error(
+        "group {group:?} is reading topic {topic:?} by offsets, as {member} is; use another \
+         group, or stop those members first"
+    )]
+    ReadByOffsets { group: String, topic: String, member: String },
+    #[error(
+        "in group {group:?}, {current} and {asked}, so they cannot share out the queues; the \
+         latter reads none until the former has left, or both read the same topics"
+    )]
+    TopicsConflict { group: String, current: String, asked: String },
+    #[error(
+        "two consumers in group {group:?} have the client id {client:?}, so the one at {reading} \
+         reads and the one at {waiting} waits; give each its own instance name"
+    )]
+    ClientIdClash { group: String, client: String, waiting: String, reading: String },
+    #[error(
+        "the retries of group {group:?} go to {reader}, which reads other topics; give consumers \
+         of different topics a group each"
+    )]
+    RetriesTaken { group: String, reader: String },
+    #[error("{kind} {name:?} is closed for {action}; open it with `mqadmin {command}`")]
+    Closed { kind: &'static str, name: String, action: &'static str, command: &'static str },
+    #[error("there is no message with the number {0}; it may have been deleted")]
+    NoMessage(u64),
     #[error("the filter is not valid at character {place}: {cause}")]
     InvalidFilter { place: usize, cause: String },
 
@@ -136,7 +160,7 @@ pub enum Error {
 impl Error {
     pub fn code(&self) -> ErrorCode {
         match self {
-            Self::InvalidArgument(_) => ErrorCode::InvalidArgument,
+            Self::InvalidArgument(_) | Self::Closed { .. } => ErrorCode::InvalidArgument,
             Self::InvalidName { .. } => ErrorCode::InvalidName,
             Self::MalformedBatch { .. } => ErrorCode::MalformedBatch,
             Self::InvalidMessage(_) => ErrorCode::InvalidMessage,
@@ -155,6 +179,7 @@ impl Error {
             | Self::NoQueue { .. }
             | Self::NoTransaction(_)
             | Self::NoLetter { .. }
+            | Self::NoMessage(_)
             | Self::NoTimer(_) => ErrorCode::NotFound,
             Self::AlreadyExists { .. } => ErrorCode::AlreadyExists,
             Self::LimitReached { .. } => ErrorCode::LimitReached,
@@ -164,6 +189,10 @@ impl Error {
             Self::Moved => ErrorCode::Moved,
             Self::FilterConflict { .. }
             | Self::CommitConflict { .. }
+            | Self::ReadByOffsets { .. }
+            | Self::TopicsConflict { .. }
+            | Self::ClientIdClash { .. }
+            | Self::RetriesTaken { .. }
             | Self::OrderConflict { .. } => ErrorCode::GroupConflict,
             Self::InvalidFilter { .. } => ErrorCode::InvalidFilter,
             Self::DecisionConflict { .. } => ErrorCode::DecisionConflict,

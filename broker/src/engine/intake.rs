@@ -249,12 +249,12 @@ fn check_fields(message: &MessageView<'_>) -> std::result::Result<(), String> {
     let mut bytes = message.tag.len();
     for key in message.keys() {
         check_word("a lookup key", key)?;
-        bytes += key.len();
+        bytes += key.len() + 1;
     }
     for (name, value) in message.properties() {
         check_word("a property's name", name)?;
-        check_text("a property's value", value, PROPERTY_BYTES_MAX)?;
-        bytes += name.len() + value.len();
+        check_value(value)?;
+        bytes += name.len() + value.len() + 2;
     }
     if bytes > PROPERTY_BYTES_MAX
         || message.encoded().len() - message.body.len() > ENVELOPE_BYTES_MAX
@@ -262,6 +262,17 @@ fn check_fields(message: &MessageView<'_>) -> std::result::Result<(), String> {
         return Err(format!(
             "the tag, keys and properties may take {PROPERTY_BYTES_MAX} bytes together, and take \
              more; move some into the body"
+        ));
+    }
+    Ok(())
+}
+
+/// A value may hold any text but the two separators of Remoting's properties.
+fn check_value(value: &str) -> std::result::Result<(), String> {
+    if memchr::memchr2(1, 2, value.as_bytes()).is_some() {
+        let value = abridged(value);
+        return Err(format!(
+            "a property's value, {value:?}, holds the control character 1 or 2; remove or encode it"
         ));
     }
     Ok(())

@@ -18,8 +18,11 @@ pub const ID_BYTES_MAX: usize = 128;
 pub const ORDER_KEY_BYTES_MAX: usize = 255;
 pub const BORN_HOST_BYTES_MAX: usize = 255;
 pub const PROPERTIES_MAX: usize = 128;
-/// Of the tag, the keys and the properties together.
-pub const PROPERTY_BYTES_MAX: usize = 16 << 10;
+/// Of the tag, the keys and the properties together, with a separator after each piece of text. The
+/// rest of the 32,767 bytes that Remoting allows is for the id, the order key and the broker's own.
+pub const PROPERTY_BYTES_MAX: usize = 30 << 10;
+/// Of a topic's attributes together.
+pub const ATTRIBUTE_BYTES_MAX: usize = 4 << 10;
 /// Of all of a message's encoding but its body.
 pub const ENVELOPE_BYTES_MAX: usize = 64 << 10;
 pub const BATCH_MESSAGES_MAX: usize = 100_000;
@@ -41,6 +44,7 @@ pub const BACKOFF_STEPS_MAX: usize = 64;
 pub const WAIT_MAX: Duration = Duration::from_mins(5);
 
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
+pub const RETRY_PREFIX: &str = "%RETRY%";
 
 /// What the operator chooses at start-up. Settings decide which entries are made, never how an
 /// entry is applied, so they may differ between starts.

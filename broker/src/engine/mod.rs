@@ -6,6 +6,7 @@
 //! - The [`Sequencer`] settles each request against all that came before, and makes log entries.
 //! - The [`Ledger`] is the state that those entries build.
 //! - A [`Dispatcher`] decides which member of a group gets which message of a topic.
+//! - Groups that read by offsets have a [`roster`], queue [`locks`] and [`retry`] copies instead.
 
 pub mod clock;
 pub mod copies;
@@ -17,8 +18,12 @@ pub mod index;
 pub mod intake;
 pub mod ledger;
 pub mod limits;
+pub mod locks;
+pub mod offsets;
 mod queues;
 pub mod record;
+pub mod retry;
+pub mod roster;
 pub mod sequencer;
 
 pub use dispatcher::Dispatcher;
@@ -40,6 +45,13 @@ pub struct SubscriptionId(pub u32);
 /// them. It derives from the time, so that a receipt means nothing to another data folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Generation(pub u64);
+
+impl Generation {
+    /// About when it began.
+    pub fn time(self) -> apogee_storage::Timestamp {
+        apogee_storage::Timestamp(self.0 >> 16)
+    }
+}
 
 /// The hash of an order key. Two keys that collide are merely kept in order together.
 pub type OrderKey = std::num::NonZeroU64;

@@ -18,7 +18,7 @@ pub struct Record {
 #[derive(Clone, PartialEq, Message)]
 pub struct Item {
     /// `None` only for a change that a later version wrote.
-    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15")]
+    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16")]
     pub change: Option<Change>,
 }
 
@@ -60,6 +60,8 @@ pub enum Change {
     Cleared(Cleared),
     #[prost(message, tag = "15")]
     Counters(Counters),
+    #[prost(message, tag = "16")]
+    Locked(Locked),
 }
 
 /// A request that a producer may send again.
@@ -149,6 +151,22 @@ pub struct TopicSpec {
     pub ttl_ms: u64,
     #[prost(bool, tag = "6")]
     pub dead_letter_expired: bool,
+    /// How many of the queues RocketMQ's clients are offered to read. 0 means all.
+    #[prost(uint32, tag = "7")]
+    pub read_queues: u32,
+    /// How many take messages that may go to any queue. 0 means all.
+    #[prost(uint32, tag = "8")]
+    pub write_queues: u32,
+    #[prost(bool, tag = "9")]
+    pub unreadable: bool,
+    #[prost(bool, tag = "10")]
+    pub unwritable: bool,
+    /// As RocketMQ's tools set them, such as `message.type`.
+    #[prost(btree_map = "string, string", tag = "11")]
+    pub attributes: std::collections::BTreeMap<String, String>,
+    /// RocketMQ's tools have marked it as ordered.
+    #[prost(bool, tag = "12")]
+    pub ordered: bool,
 }
 
 /// Sets the low mark and the end of a queue.
@@ -180,6 +198,37 @@ pub struct GroupSpec {
     pub max_attempts: u32,
     #[prost(uint64, repeated, tag = "6")]
     pub backoff_ms: Vec<u64>,
+    #[prost(bool, tag = "7")]
+    pub consume_disabled: bool,
+    #[prost(bool, tag = "8")]
+    pub broadcast_disabled: bool,
+    /// RocketMQ's tools have marked it as one that consumes in order.
+    #[prost(bool, tag = "9")]
+    pub orderly: bool,
+}
+
+impl GroupSpec {
+    /// Checks that an operator has not closed the group to such a member.
+    pub fn check_open(&self, broadcast: bool) -> super::Result<()> {
+        let action = match () {
+            () if self.consume_disabled => "consuming",
+            () if self.broadcast_disabled && broadcast => "broadcast",
+            () => return Ok(()),
+        };
+        let name = self.name.clone();
+        Err(super::Error::Closed { kind: "group", name, action, command: "updateSubGroup" })
+    }
+}
+
+/// Gives the lock on one queue of a subscription to a client, or with an empty name frees it.
+#[derive(Clone, PartialEq, Message)]
+pub struct Locked {
+    #[prost(uint32, tag = "1")]
+    pub subscription: u32,
+    #[prost(uint32, tag = "2")]
+    pub queue: u32,
+    #[prost(string, tag = "3")]
+    pub client: String,
 }
 
 /// Creates a subscription, or starts its next generation.

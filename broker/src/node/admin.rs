@@ -59,12 +59,12 @@ impl Node {
     }
 
     pub async fn group(&self, name: &str) -> Result<v1::Group> {
-        self.log.catch_up().await?;
+        self.settle().await?;
         self.show_group(name, true).await
     }
 
     pub async fn groups(&self) -> Result<Vec<v1::Group>> {
-        self.log.catch_up().await?;
+        self.settle().await?;
         let names: Vec<_> = self.log.ledger().groups().map(|group| group.name.clone()).collect();
         let mut groups = Vec::new();
         for name in names {
@@ -99,6 +99,7 @@ impl Node {
         &self,
         request: impl FnOnce(&mut Sequencer) -> Result<()>,
     ) -> Result<()> {
+        self.log_commits();
         let pending = {
             let mut registry = self.dispatches.lock();
             let pending = self.log.sequence(request)?;
@@ -145,6 +146,7 @@ impl Node {
             (subscription.lag, subscription.lag_at_least) = self.lag(backlog).await?;
             group.subscriptions.push(subscription);
         }
+        self.show_pulling(&mut group);
         group
             .subscriptions
             .sort_by(|one, other| (&one.topic, &one.member).cmp(&(&other.topic, &other.member)));

@@ -147,9 +147,13 @@ impl Node {
             detached,
         };
 
+        self.log_commits();
         let mut start = None;
         let consumer = loop {
             let mut registry = self.dispatches.lock();
+            if name.member.is_empty() {
+                self.pulling.lock().rosters.check_vacant(name.group, name.topic)?;
+            }
             let known = self.log.sequence(|sequencer| {
                 sequencer.check_subscription(name, join.order())?;
                 Ok(sequencer

@@ -14,7 +14,7 @@ use crate::engine::{
     index,
     ledger::{SubscriptionName, Topic},
     limits::{self, LISTED_BYTES_MAX, LISTED_DEFAULT, LISTED_MAX},
-    push_range,
+    push_range, retry,
 };
 
 const REDRIVEN_AT_ONCE_MAX: usize = 4096;
@@ -69,6 +69,7 @@ impl Node {
             .into_iter()
             .for_each(|id| skip(&mut response, id, "the group has no such dead letter".into()));
         let Some((letters, mut offsets)) = chosen else { return Ok(response) };
+        let by_offsets = self.reads_by_offsets(&request.group);
 
         while !offsets.is_empty() {
             let places: Vec<_> = offsets
@@ -97,14 +98,16 @@ impl Node {
                         {
                             continue;
                         }
-                        match way_back(sequencer.ledger(), letter, sequencer.time()) {
+                        match way_back(sequencer.ledger(), letter, by_offsets, sequencer.time()) {
                             Ok((topic, queue)) => {
                                 let (cleared, copies) = returns.entry(topic).or_default();
                                 push_range(cleared, letter.offset..letter.offset + 1);
+                                let view = letter.view();
+                                let count = if view.retries > 0 { retry::FRESH_COUNT } else { &[] };
                                 copies.push(
                                     queue,
-                                    &[letter.encoded],
-                                    index::traits_of(&letter.view()),
+                                    &[letter.encoded, count],
+                                    index::traits_of(&view),
                                 );
                                 response.redriven += 1;
                             }
@@ -145,6 +148,21 @@ impl Node {
                 Ok(count)
             })
             .await
+    }
+
+    /// Whether a group's present members read by offsets, if it has any.
+    fn reads_by_offsets(&self, group: &str) -> Option<bool> {
+        if self.rosters(|rosters| rosters.members(group).any(|(.., waits)| waits.is_none())) {
+            return Some(true);
+        }
+        let generations: Vec<_> = self.look(|ledger| {
+            let id = ledger.find_group(group).map(|group| crate::engine::GroupId(group.id));
+            id.into_iter()
+                .flat_map(|id| ledger.subscriptions_of(id))
+                .map(|each| each.generation())
+                .collect()
+        });
+        generations.into_iter().any(|each| self.dispatches.get(each).is_some()).then_some(false)
     }
 
     /// The topic and offsets of the letters that `request` names, and the ids that name none.
@@ -191,6 +209,7 @@ fn letters_of<'a>(ledger: &'a Ledger, group: &str) -> Result<Option<&'a Topic>> 
 fn way_back(
     ledger: &Ledger,
     letter: Single<'_>,
+    by_offsets: Option<bool>,
     now: Timestamp,
 ) -> std::result::Result<(TopicId, QueueId), String> {
     let message = letter.view();
@@ -208,6 +227,14 @@ fn way_back(
     if freshness.topic_has_expired(stored_at) || index::has_expired(message.expiry, stored_at, now)
     {
         return Err("it has expired".into());
+    }
+    // With no member to go by, a letter goes back the way that it came.
+    if by_offsets.unwrap_or(message.retries > 0)
+        && origin.member.is_empty()
+        && let Some(retries) =
+            ledger.find_topic(&format!("{}{}", limits::RETRY_PREFIX, origin.group))
+    {
+        return Ok((retries.id(), QUEUE));
     }
     Ok((subscription.topic, QueueKind::Redriven(subscription.id).id()))
 }

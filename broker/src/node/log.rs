@@ -45,7 +45,7 @@ impl<T> Pending<T> {
     }
 
     /// The value, for a use that shows nothing to a client, and what to wait for before one does.
-    pub(super) fn split(self) -> (T, Pending<()>) {
+    pub fn split(self) -> (T, Pending<()>) {
         (self.value, Pending { index: self.index, value: () })
     }
 }

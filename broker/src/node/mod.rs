@@ -10,7 +10,10 @@ mod dispatch;
 mod lag;
 mod log;
 mod pull;
+mod pulling;
+mod queues;
 mod reads;
+mod retries;
 mod search;
 mod send;
 mod timers;
@@ -23,8 +26,10 @@ use apogee_proto::v1;
 use apogee_storage::{Disk, FlushMode, StoreError};
 pub use consume::Receipt;
 pub use dispatch::Consumer;
-pub use log::Pending;
+pub use log::{Pending, Watcher};
 pub use pull::Reader;
+pub use pulling::GroupQueue;
+pub use queues::{PullTerms, QueueState, Sought};
 use tokio_util::sync::CancellationToken;
 pub use transactions::Checker;
 
@@ -38,6 +43,7 @@ pub struct Node {
     log: Arc<Log>,
     threads: parking_lot::Mutex<Option<Threads>>,
     dispatches: Arc<Dispatches>,
+    pulling: parking_lot::Mutex<pulling::Pulling>,
     timers: Arc<Timers>,
     sql_counts: Arc<SqlCounts>,
     stopping: CancellationToken,
@@ -54,6 +60,7 @@ impl Node {
         let (log, threads) = writer::start(disk, options, settings.clone())?;
         Ok(Arc::new(Self {
             dispatches: Arc::default(),
+            pulling: pulling::Pulling::new(log.now().instant).into(),
             timers: Timers::start(log.clone()),
             sql_counts: Arc::default(),
             stopping: CancellationToken::new(),
@@ -102,6 +109,7 @@ impl Node {
     /// Makes everything durable, writes a checkpoint and releases the disk. It blocks.
     pub fn close(&self) -> Result<()> {
         self.stop();
+        self.log_commits();
         self.dispatches.close_all();
         self.threads.lock().take().map_or(Ok(()), |threads| threads.finish(&self.log))
     }

@@ -181,7 +181,7 @@ impl Node {
 
     pub async fn offsets(&self, request: v1::GetOffsetsRequest) -> Result<v1::GetOffsetsResponse> {
         let name = SubscriptionName { group: &request.group, topic: &request.topic, member: "" };
-        self.log.catch_up().await?;
+        self.settle().await?;
         let known = self.log.ledger().find_subscription(name).is_some();
         let starts = self.resolve(name.topic, request.start.filter(|_| !known), None).await?;
         let ledger = self.log.ledger();
@@ -207,8 +207,10 @@ impl Node {
     pub async fn commit(&self, request: v1::CommitRequest) -> Result<Generation> {
         let name = SubscriptionName { group: &request.group, topic: &request.topic, member: "" };
         let filter = Filter::new(request.filter.as_ref())?;
+        self.log_commits();
         let committed = {
             let mut registry = self.dispatches.lock();
+            self.pulling.lock().rosters.check_vacant(name.group, name.topic)?;
             if let Some(generation) =
                 self.log.peek(|ledger| Some(ledger.find_subscription(name)?.generation()))
             {
@@ -228,7 +230,7 @@ impl Node {
         self.confirm(committed).await
     }
 
-    pub(super) async fn move_group(&self, request: &v1::SeekRequest) -> Result<()> {
+    pub async fn move_group(&self, request: &v1::SeekRequest) -> Result<()> {
         let name = SubscriptionName {
             group: &request.group,
             topic: &request.topic,
@@ -240,6 +242,9 @@ impl Node {
             ));
         }
         let cursors = self.resolve_moves(name.topic, request.to, request.queue).await?;
+        if name.member.is_empty() {
+            self.pulling.lock().rosters.handle_seek(name.group, name.topic, &cursors);
+        }
         self.perform_and_close(|sequencer| {
             let ledger = sequencer.ledger();
             ledger.topic_named(name.topic)?;
@@ -309,7 +314,7 @@ impl Node {
         self.log.read(!matches!(at, At::TimeMs(_)), job).await
     }
 
-    async fn read_page(
+    pub(super) async fn read_page(
         &self,
         topic: TopicId,
         spans: Vec<(QueueId, Range<u64>)>,

@@ -200,6 +200,11 @@ impl Ledger {
                 self.topic_mut(cleared.topic)?.cleared.extend(record::unpack(&cleared.offsets));
             }
             Change::Counters(counters) => self.counters = counters,
+            Change::Locked(locked) => self
+                .subscriptions
+                .get_mut(&SubscriptionId(locked.subscription))
+                .ok_or_else(|| unknown("subscription", locked.subscription))?
+                .hand(locked),
         }
         Ok(())
     }
@@ -264,6 +269,11 @@ impl Ledger {
 
     pub(super) fn counters(&self) -> &Counters {
         &self.counters
+    }
+
+    /// The number of the latest message.
+    pub fn last_number(&self) -> u64 {
+        self.counters.next_number - 1
     }
 
     /// The time of the latest entry.

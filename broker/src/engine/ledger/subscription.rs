@@ -11,7 +11,7 @@ use apogee_storage::{QueueId, TopicId};
 use super::Progress;
 use crate::engine::{
     Generation, GroupId, OrderKey, SubscriptionId,
-    record::{Advanced, Change, Subscribed},
+    record::{Advanced, Change, Locked, Subscribed},
 };
 
 const ERAS_MAX: usize = 8;
@@ -23,6 +23,8 @@ pub struct Subscription {
     pub topic: TopicId,
     pub member: String,
     pub expired: u64,
+    /// The client that last locked each queue and has not unlocked it.
+    pub holders: BTreeMap<QueueId, String>,
     /// Oldest first, and never empty.
     eras: VecDeque<Era>,
 }
@@ -52,6 +54,7 @@ impl Subscription {
             topic: TopicId(start.topic),
             member: start.member.clone(),
             expired: 0,
+            holders: BTreeMap::new(),
             eras: VecDeque::with_capacity(1),
         };
         subscription.begin_era(start);
@@ -78,6 +81,11 @@ impl Subscription {
     /// Every message of `queue` before this offset is finished.
     pub fn floor(&self, queue: QueueId) -> u64 {
         self.queues().get(&queue).map_or(0, Progress::floor)
+    }
+
+    /// As [`Self::floor`], or `None` if the subscription has no progress in `queue`.
+    pub fn offset(&self, queue: QueueId) -> Option<u64> {
+        self.queues().get(&queue).map(Progress::floor)
     }
 
     /// How a message was finished, or `None` if it is not.
@@ -118,6 +126,13 @@ impl Subscription {
         }
     }
 
+    pub(super) fn hand(&mut self, locked: Locked) {
+        match locked.client.is_empty() {
+            true => self.holders.remove(&QueueId(locked.queue)),
+            false => self.holders.insert(QueueId(locked.queue), locked.client),
+        };
+    }
+
     pub(super) fn advance(&mut self, advanced: &Advanced) {
         self.expired += advanced.expired;
         self.progress_mut(QueueId(advanced.queue)).apply(advanced);
@@ -150,6 +165,13 @@ impl Subscription {
                 changes.push(delta.into_record(Generation(era.start.generation), queue));
             }
         }
+        changes.extend(self.holders.iter().map(|(queue, client)| {
+            Change::Locked(Locked {
+                subscription: self.id.0,
+                queue: queue.0,
+                client: client.clone(),
+            })
+        }));
     }
 
     fn era(&self) -> &Era {

@@ -29,6 +29,12 @@ pub struct Bounds {
     pub end: u64,
 }
 
+impl Bounds {
+    pub fn contains(self, offset: u64) -> bool {
+        (self.low..self.end).contains(&offset)
+    }
+}
+
 /// Timers fire in the order of their postings, so one posting says which have fired.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TimerState {
@@ -97,6 +103,36 @@ impl Topic {
         let redriven = QueueKind::Redriven(subscription).id();
         let plain = self.queues.range(..QueueId(self.spec.queues));
         plain.chain(self.queues.get_key_value(&redriven)).map(|(&queue, &bounds)| (queue, bounds))
+    }
+
+    /// How many queues RocketMQ's clients are offered to read.
+    pub fn read_queues(&self) -> u32 {
+        if self.spec.read_queues == 0 { self.spec.queues } else { self.spec.read_queues }
+    }
+
+    /// How many queues take messages that may go to any.
+    pub fn write_queues(&self) -> u32 {
+        if self.spec.write_queues == 0 { self.spec.queues } else { self.spec.write_queues }
+    }
+
+    pub fn check_readable(&self) -> Result<()> {
+        self.check_open(self.spec.unreadable, "reading")
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        self.check_open(self.spec.unwritable, "sending")
+    }
+
+    fn check_open(&self, closed: bool, action: &'static str) -> Result<()> {
+        if !closed {
+            return Ok(());
+        }
+        Err(Error::Closed {
+            kind: "topic",
+            name: self.spec.name.clone(),
+            action,
+            command: "updateTopicPerm",
+        })
     }
 
     /// The plain queue that a user names.

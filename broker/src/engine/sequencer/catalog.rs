@@ -121,6 +121,7 @@ impl Sequencer {
             lease_ms: LEASE_MS_DEFAULT,
             max_attempts: ATTEMPTS_DEFAULT,
             backoff_ms: BACKOFF_SECONDS_DEFAULT.map(|seconds| seconds * 1000).into(),
+            ..Default::default()
         };
         edit_group(&mut spec, settings)?;
         Ok(spec)
@@ -250,6 +251,9 @@ fn edit_topic(spec: &mut TopicSpec, settings: v1::TopicSettings) -> Result<()> {
              be added but not removed",
             spec.name, spec.queues
         )));
+    }
+    if queues > spec.queues {
+        (spec.read_queues, spec.write_queues) = (0, 0);
     }
     spec.queues = queues;
     spec.ttl_ms = settings.ttl_ms.unwrap_or(spec.ttl_ms);

@@ -6,6 +6,7 @@
 
 mod catalog;
 mod held;
+mod pulling;
 mod sends;
 
 use std::sync::Arc;

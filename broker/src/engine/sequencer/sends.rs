@@ -38,6 +38,7 @@ impl Sequencer {
                 }
             }
         }
+        self.ahead.topic(topic).expect("the caller found it").check_writable()?;
         if transaction.is_some() && self.ahead.transactions().len() >= OPEN_TRANSACTIONS_MAX {
             return Err(Error::LimitReached {
                 what: "open transactions",
@@ -108,12 +109,12 @@ impl Sequencer {
     }
 
     fn next_queue(&mut self, topic: TopicId) -> u32 {
-        let queues = self.ahead.topic(topic).expect("the caller found it").spec.queues;
+        let queues = self.ahead.topic(topic).expect("the caller found it").write_queues();
         if queues == 1 {
             return 0;
         }
         let next = self.rotation.entry(topic).or_default();
-        std::mem::replace(next, (*next + 1) % queues)
+        std::mem::replace(next, (*next + 1) % queues) % queues
     }
 }
 

@@ -1,0 +1,246 @@
+//! One task for each connection: it reads many frames at once and writes many answers at once.
+//!
+//! Every request begins in the order of arrival. One that has to wait does so aside: a send in a
+//! line of confirmations, a pull among the held ones, and any other in a task. While a client does
+//! not take its answers, or has too many requests waiting, nothing more is read from it.
+
+use std::{io, pin::Pin, sync::Arc, time::Duration};
+
+use bytes::{Buf, BytesMut};
+use futures_util::FutureExt;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    task::{JoinSet, coop::unconstrained},
+    time::Instant,
+};
+
+use super::{
+    Front,
+    codes::request,
+    frame::{self, Command, Malformed, RESPONSE},
+    pull::{self, Pulls},
+    reply::{Answer, Ticket},
+    send::Sends,
+    session::Session,
+};
+use crate::engine::roster::{Link, SILENCE_MAX};
+
+const READ_BYTES_MIN: usize = 4 << 10;
+const READ_BYTES_MAX: usize = 256 << 10;
+/// With this many bytes unwritten, no more answers are made.
+pub const UNWRITTEN_BYTES_MAX: usize = 1 << 20;
+const TASKS_MAX: usize = 256;
+/// Of the requests that those tasks hold.
+const TASK_BYTES_MAX: usize = 16 << 20;
+/// A connection that has been quiet for this long gives its buffers back.
+const QUIET: Duration = Duration::from_secs(10);
+
+/// Why the broker ends a connection.
+#[derive(Debug, thiserror::Error)]
+enum End {
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error("it ended in the middle of a frame")]
+    CutShort,
+    #[error("for {} s it has not finished a frame or not read its answers", SILENCE_MAX.as_secs())]
+    Stalled,
+    #[error("the client would mistake a refusal for an answer: {0}")]
+    HungUp(String),
+    #[error(transparent)]
+    Socket(#[from] io::Error),
+}
+
+/// What a task leaves for its connection.
+enum Done {
+    Answered { ticket: Ticket, answer: Answer, request_bytes: usize },
+    Read(pull::Read),
+}
+
+struct Connection {
+    session: Arc<Session>,
+    out: Vec<u8>,
+    sends: Sends,
+    pulls: Pulls,
+    tasks: JoinSet<Done>,
+    task_bytes: usize,
+    heard: Instant,
+}
+
+pub(super) async fn serve(front: Arc<Front>, link: Link, mut stream: TcpStream) {
+    let addresses = stream.set_nodelay(true).and(stream.local_addr());
+    let (Ok(local), Ok(peer)) = (addresses, stream.peer_addr()) else { return };
+    let session = Session::open(front, link, local, peer);
+    let mut connection = Connection {
+        sends: Sends::new(session.clone()),
+        pulls: Pulls::new(session.clone()),
+        session,
+        out: Vec::new(),
+        tasks: JoinSet::new(),
+        task_bytes: 0,
+        heard: Instant::now(),
+    };
+    let ended = connection.run(&mut stream).await;
+    // A one-way request takes effect even though its client has gone.
+    connection.tasks.detach_all();
+    connection.session.close();
+    match ended {
+        Ok(()) | Err(End::Socket(_)) => {}
+        Err(reason) => tracing::warn!(%peer, "closed a Remoting connection: {reason}"),
+    }
+}
+
+impl Connection {
+    async fn run(&mut self, stream: &mut TcpStream) -> Result<(), End> {
+        let (mut reader, mut writer) = stream.split();
+        let session = self.session.clone();
+        let mut stopping = std::pin::pin!(session.node().stopping());
+        let mut alarm = std::pin::pin!(tokio::time::sleep(QUIET));
+        let (mut input, mut read_bytes) = (BytesMut::new(), READ_BYTES_MIN);
+        let mut open = true;
+        loop {
+            let starved = self.take_frames(&mut input).await?;
+            self.sends.confirm(&mut self.out);
+            while let Some(read) = self.pulls.advance(&mut self.out) {
+                self.start(read.map(Done::Read).boxed())?;
+            }
+            if !self.out.is_empty() {
+                match writer.try_write(&self.out) {
+                    Ok(written) => {
+                        self.out.drain(..written);
+                        if !starved && self.takes_requests() || self.pulls.can_advance(&self.out) {
+                            tokio::task::consume_budget().await;
+                            continue;
+                        }
+                    }
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            if !starved && self.takes_requests() {
+                continue;
+            }
+            if !open && self.sends.is_empty() && self.tasks.is_empty() {
+                let rest = tokio::time::timeout(QUIET, writer.write_all(&self.out));
+                return Ok(rest.await.map_err(|_| End::Stalled)??);
+            }
+            if let Some(due) = self.pulls.next_timeout().filter(|&due| due < alarm.deadline()) {
+                alarm.as_mut().reset(due);
+            }
+            let has_room = self.out.len() < UNWRITTEN_BYTES_MAX;
+            input.reserve(read_bytes);
+            tokio::select! {
+                biased;
+                () = self.sends.confirmed(), if !self.sends.is_empty() => {}
+                Some(done) = self.tasks.join_next(), if has_room => {
+                    self.finish(done.expect("a request's task does not panic"))?;
+                }
+                () = self.pulls.woken() => {}
+                () = session.mailed.notified(), if has_room => {
+                    let mail = session.take_mail();
+                    self.out.extend(mail.frames);
+                    if mail.moved {
+                        self.pulls.wake_all();
+                    }
+                }
+                () = &mut alarm => {
+                    let now = Instant::now();
+                    if now >= self.heard + SILENCE_MAX {
+                        let idle = input.is_empty() && self.out.is_empty();
+                        return if idle { Ok(()) } else { Err(End::Stalled) };
+                    }
+                    if now >= self.heard + QUIET && input.is_empty() {
+                        (input, read_bytes) = (BytesMut::new(), READ_BYTES_MIN);
+                        self.out.shrink_to_fit();
+                    }
+                    self.pulls.handle_timeouts(now);
+                    alarm.as_mut().reset(now + QUIET);
+                }
+                _ = &mut stopping, if open => open = false,
+                writable = writer.writable(), if !self.out.is_empty() => writable?,
+                read = reader.read_buf(&mut input), if open && starved => match read? {
+                    0 if input.is_empty() => open = false,
+                    0 => return Err(End::CutShort),
+                    bytes => read_bytes = read_bytes.max(bytes * 2).min(READ_BYTES_MAX),
+                },
+            }
+        }
+    }
+
+    fn takes_requests(&self) -> bool {
+        self.out.len() < UNWRITTEN_BYTES_MAX
+            && self.tasks.len() < TASKS_MAX
+            && self.task_bytes < TASK_BYTES_MAX
+            && self.sends.has_room()
+    }
+
+    /// Begins the requests that have arrived, as far as there is room. True if none is left.
+    async fn take_frames(&mut self, input: &mut BytesMut) -> Result<bool, End> {
+        let mut first = true;
+        while let Some(bytes) = frame::frame_bytes(input)?.filter(|&bytes| bytes <= input.len()) {
+            if !self.takes_requests() {
+                return Ok(false);
+            }
+            if std::mem::take(&mut first) {
+                self.heard = Instant::now();
+            }
+            self.handle(&input[..bytes]).await?;
+            input.advance(bytes);
+        }
+        Ok(true)
+    }
+
+    async fn handle(&mut self, frame: &[u8]) -> Result<(), End> {
+        let command = Command::parse(frame)?;
+        let ticket = Ticket::of(&command);
+        let begun = match command.code {
+            _ if command.flag & RESPONSE != 0 => {
+                self.session.handle_response(&command);
+                Ok(())
+            }
+            request::SEND | request::SEND_SHORT | request::SEND_BATCH => {
+                self.sends.begin(&command, &mut self.out).await
+            }
+            request::PULL | request::LITE_PULL => self.pulls.begin(&command, self.heard),
+            _ => {
+                let (session, frame) = (self.session.clone(), frame.to_vec());
+                self.task_bytes += frame.len();
+                return self.start(Box::pin(async move {
+                    let command = Command::parse(&frame).expect("it was parsed before");
+                    let answer = super::answer(&session, &command).await;
+                    Done::Answered { ticket, answer, request_bytes: frame.len() }
+                }));
+            }
+        };
+        if let Err(refusal) = begun {
+            ticket.refuse(&mut self.out, &refusal);
+        }
+        Ok(())
+    }
+
+    /// Runs `work` up to its first wait, and the rest of it in a task.
+    fn start(&mut self, mut work: Pin<Box<dyn Future<Output = Done> + Send>>) -> Result<(), End> {
+        match unconstrained(work.as_mut()).now_or_never() {
+            Some(done) => self.finish(done),
+            None => {
+                self.tasks.spawn(work);
+                Ok(())
+            }
+        }
+    }
+
+    fn finish(&mut self, done: Done) -> Result<(), End> {
+        match done {
+            Done::Read(read) => self.pulls.finish(read, &mut self.out),
+            Done::Answered { ticket, answer, request_bytes } => {
+                self.task_bytes -= request_bytes;
+                match answer {
+                    Ok(reply) => ticket.reply(&mut self.out, &reply),
+                    Err(refusal) if refusal.hangs_up => return Err(End::HungUp(refusal.remark)),
+                    Err(refusal) => ticket.refuse(&mut self.out, &refusal),
+                }
+            }
+        }
+        Ok(())
+    }
+}

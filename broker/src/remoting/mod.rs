@@ -1,0 +1,153 @@
+//! The front end for RocketMQ's classic clients. One port is both name server and broker.
+//!
+//! It only translates. Every rule is the engine's, and every wait is the node's.
+
+mod codes;
+mod connection;
+mod frame;
+mod groups;
+mod lookup;
+mod members;
+mod message;
+mod offsets;
+mod pull;
+mod record;
+mod relay;
+mod reply;
+mod routes;
+mod runtime;
+mod send;
+mod session;
+mod shapes;
+mod topics;
+mod transactions;
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{net::TcpListener, task::JoinSet, time::MissedTickBehavior};
+
+use self::{
+    codes::{outcome, request},
+    frame::Command,
+    reply::{Answer, Refusal},
+    runtime::Traffic,
+    session::{Directory, Session},
+};
+use crate::{engine::roster::Link, node::Node};
+
+/// The names under which tools know this broker.
+const CLUSTER: &str = "DefaultCluster";
+const BROKER: &str = "apogee";
+const REGION: &str = "DefaultRegion";
+
+const CONNECTIONS_MAX: usize = 50_000;
+/// How long an offset that nobody waits for stays unlogged.
+const TICK: Duration = Duration::from_millis(500);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// The address that clients are told to use, where it is not the one that they connected to.
+#[derive(Clone, Debug)]
+pub struct Advertised {
+    /// A name or an IP address, as it is written before a port.
+    pub host: String,
+    /// What `host` stands for, if that is known. Message ids have room only for this.
+    pub ip: Option<IpAddr>,
+    pub port: Option<u16>,
+}
+
+/// What all connections share.
+#[derive(Debug)]
+struct Front {
+    node: Arc<Node>,
+    advertised: Option<Advertised>,
+    directory: Mutex<Directory>,
+    traffic: Traffic,
+}
+
+/// Serves `node` until it stops and the requests under way are answered.
+pub async fn serve(node: Arc<Node>, listener: TcpListener, advertised: Option<Advertised>) {
+    let front = Arc::new(Front {
+        node,
+        advertised,
+        directory: Mutex::default(),
+        traffic: Traffic::default(),
+    });
+    let (mut connections, mut last_link) = (JoinSet::new(), 0);
+    let mut ticks = tokio::time::interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if connections.len() < CONNECTIONS_MAX => match accepted {
+                Ok((stream, _)) => {
+                    last_link += 1;
+                    connections.spawn(connection::serve(front.clone(), Link(last_link), stream));
+                }
+                Err(error) => {
+                    tracing::warn!("a Remoting connection cannot be accepted: {error}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            },
+            Some(_) = connections.join_next() => {}
+            now = ticks.tick(), if !connections.is_empty() => {
+                front.node.tend_pulling();
+                front.traffic.sample(now.into_std());
+                front.deliver_notices();
+            }
+            _ = front.node.stopping() => break,
+        }
+    }
+    drop(listener);
+    connections.join_all().await;
+}
+
+/// Answers any request but a send or a pull. What a handler does before it first waits happens in
+/// the order in which requests arrived.
+async fn answer(session: &Arc<Session>, command: &Command<'_>) -> Answer {
+    match command.code {
+        request::ROUTE => routes::route(session, command),
+        request::CLUSTER => routes::cluster(session),
+        request::PUT_VALUE | request::GET_VALUE | request::DELETE_VALUE => routes::value(command),
+        request::RUNTIME => runtime::show(session),
+
+        request::HEARTBEAT => members::heartbeat(session, command).await,
+        request::UNREGISTER => members::unregister(session, command).await,
+        request::MEMBERS => members::list(session, command),
+        request::CHECK_FILTER => members::check_filter(command),
+        request::LOCK => members::lock(session, command).await,
+        request::UNLOCK => members::unlock(session, command).await,
+
+        request::READ_OFFSET => offsets::read(session, command).await,
+        request::COMMIT_OFFSET => offsets::commit(session, command).await,
+        request::MIN_OFFSET | request::MAX_OFFSET => offsets::bound(session, command).await,
+        request::OFFSET_BY_TIME => offsets::by_time(session, command).await,
+        request::EARLIEST_TIME => offsets::earliest_time(session, command).await,
+
+        request::SEND_BACK => send::back(session, command).await,
+        request::END_TRANSACTION => transactions::end(session, command).await,
+        request::SEND_REPLY | request::SEND_REPLY_SHORT => relay::reply(session, command),
+        request::RUNNING_INFO => relay::running_info(session, command).await,
+        request::FIND_BY_KEY => lookup::by_key(session, command).await,
+        request::VIEW_BY_NUMBER => lookup::by_number(session, command).await,
+
+        request::TOPICS => topics::list(session).await,
+        request::PUT_TOPIC => topics::put(session, command).await,
+        request::DELETE_TOPIC | request::DELETE_ROUTE => topics::delete(session, command).await,
+        request::TOPIC_SETTINGS => topics::settings(session, command).await,
+        request::TOPIC_STATS => topics::stats(session, command).await,
+        request::GROUPS_OF_TOPIC => topics::groups(session, command).await,
+
+        request::GROUPS => groups::list(session).await,
+        request::GROUP_SETTINGS => groups::settings(session, command).await,
+        request::PUT_GROUP => groups::put(session, command).await,
+        request::DELETE_GROUP => groups::delete(session, command).await,
+        request::PROGRESS => groups::progress(session, command).await,
+        request::CONNECTIONS => groups::connections(session, command),
+        request::RESET => groups::reset(session, command).await,
+
+        code => Err(Refusal::new(
+            outcome::UNSUPPORTED,
+            format!("Apogee does not support the request code {code}"),
+        )),
+    }
+}
