@@ -289,6 +289,98 @@ async fn a_key_held_across_a_kill_comes_back_when_its_lease_would_have_ended() {
 }
 
 #[tokio::test]
+async fn a_purge_and_a_restart_free_no_key_before_its_lease_ends() {
+    let mut broker = Broker::start();
+    let (api, request) = (broker.api(), receiving("t", "g"));
+    api.send("t", [keyed("a", "held")]).await;
+    let held = api.take(&request, 1).await;
+    api.purge("t").await;
+    api.send("t", [keyed("a", "next"), keyed("b", "other")]).await;
+
+    broker.restart();
+    let api = broker.api();
+    assert_eq!(bodies(&api.drain(&request, 1).await), ["other"]);
+    api.ack(&held).await.unwrap();
+    assert_eq!(bodies(&api.drain(&request, 1).await), ["next"]);
+}
+
+#[tokio::test]
+async fn a_nack_after_a_kill_frees_a_key_that_a_call_leased() {
+    let mut broker = Broker::start();
+    let (api, request) = (broker.api(), receiving("t", "g"));
+    api.send("t", [keyed("a", "a1"), keyed("a", "a2")]).await;
+    let held = api.take(&request, 1).await;
+
+    broker.restart();
+    let api = broker.api();
+    api.nack(&held, Some(0)).await;
+    assert_eq!(bodies(&api.drain(&request, 2).await), ["a1", "a2"]);
+}
+
+#[tokio::test]
+async fn after_a_kill_only_the_current_receipt_of_a_key_counts() {
+    let mut broker = Broker::start();
+    let (api, request) = (broker.api(), receiving("t", "g"));
+    api.send("t", [keyed("a", "a1"), keyed("a", "a2")]).await;
+    let outdated = api.take(&ReceiveRequest { lease_ms: 10, ..request.clone() }, 1).await;
+    let current = api.take(&request, 1).await;
+
+    for stop in [Broker::kill, Broker::stop] {
+        stop(&mut broker);
+        broker.restart();
+        let api = broker.api();
+        assert_refused(api.ack(&outdated).await, ErrorCode::LeaseLost, &[]);
+        api.nack(&outdated, Some(0)).await;
+        api.renew(&current, LONG_MS).await.unwrap();
+        api.assert_dry(&request).await;
+        assert_eq!(api.progress("g").await.leased, 1);
+    }
+    broker.api().ack(&current).await.unwrap();
+    broker.restart();
+    assert_eq!(bodies(&broker.api().drain(&request, 1).await), ["a2"]);
+}
+
+#[tokio::test]
+async fn a_long_backlog_of_a_key_leased_across_kills_keeps_its_order() {
+    let (mut broker, request) = (Broker::start(), receiving("t", "g"));
+    broker.api().send("t", spread(3, 6000)).await;
+    let (referee, mut random) = (Referee::new(3), fastrand::Rng::with_seed(1));
+    while referee.borrow().total() < 6000 {
+        let waiting = ReceiveRequest { wait_ms: LONG_MS, ..request.clone() };
+        let held = broker.api().try_receive(&waiting).await.unwrap();
+        referee.borrow_mut().hold(&held);
+        if held.len() > 1 && random.u8(..3) == 0 {
+            broker.restart();
+        }
+        let (acked, rest) = held.split_at(held.len() - usize::from(random.u8(..8) == 0));
+        referee.borrow_mut().let_go(acked, true);
+        referee.borrow_mut().let_go(rest, false);
+        if !acked.is_empty() {
+            broker.api().ack(acked).await.unwrap();
+        }
+        if !rest.is_empty() {
+            broker.api().nack(rest, Some(0)).await;
+        }
+    }
+    assert_eq!(broker.api().progress("g").await.lag, 0);
+}
+
+#[tokio::test]
+async fn a_seek_ends_the_leases_of_keys_in_every_queue() {
+    let mut broker = Broker::start();
+    let (api, request) = (broker.api(), receiving("t", "g"));
+    api.add_queues("t", 2).await;
+    api.send("t", spread(20, 20)).await;
+    api.take(&request, 20).await;
+    let (topic, group, to) = ("t".into(), "g".into(), at(start::At::Earliest(true)));
+    let one_queue = SeekRequest { topic, group, to, queue: Some(0), ..Default::default() };
+    api.admin().seek(one_queue).await.unwrap();
+    broker.stop();
+    broker.restart();
+    broker.api().drain(&request, 20).await;
+}
+
+#[tokio::test]
 async fn under_order_by_queue_one_member_holds_a_queue_at_a_time() {
     let broker = Broker::start();
     let api = broker.api();

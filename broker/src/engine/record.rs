@@ -110,6 +110,21 @@ pub struct Advanced {
     /// How many more messages expired.
     #[prost(uint64, tag = "7")]
     pub expired: u64,
+    #[prost(message, repeated, tag = "8")]
+    pub loans: Vec<Lent>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Lent {
+    #[prost(uint64, tag = "1")]
+    pub offset: u64,
+    /// 0 once the message has left its lease.
+    #[prost(fixed64, tag = "2")]
+    pub key: u64,
+    #[prost(fixed64, tag = "3")]
+    pub lease: u64,
+    #[prost(uint64, tag = "4")]
+    pub until_ms: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -110,7 +110,7 @@ impl Hold {
         self.plain.set.contains(&offset) || slots.iter().any(|slot| slot.state != SlotState::Gone)
     }
 
-    pub fn keyed_ranges(&self) -> Vec<Range<u64>> {
+    fn keyed_ranges(&self) -> Vec<Range<u64>> {
         let mut ranges = Vec::new();
         for slot in self.keyed.iter().filter(|slot| slot.state != SlotState::Gone) {
             push_range(&mut ranges, slot.offset..slot.offset + 1);

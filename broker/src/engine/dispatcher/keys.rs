@@ -73,6 +73,14 @@ impl Keys {
         self.hungry.insert((from, name));
     }
 
+    /// Takes in hand a key's next message, which an earlier dispatcher leased.
+    pub fn restore_leased(&mut self, name: OrderKey, offset: u64) {
+        let key = self.keys.entry(name).or_default();
+        key.hand.push_back(offset);
+        key.leased += 1;
+        self.in_hand += 1;
+    }
+
     /// Takes newly scanned `offsets` in hand, as far as `share` allows.
     #[inline]
     pub fn admit(&mut self, name: OrderKey, offsets: Range<u64>, share: usize) -> Admitted {

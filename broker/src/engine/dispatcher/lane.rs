@@ -12,6 +12,7 @@ use std::{
 
 use apogee_proto::v1::{DeadReason, Order};
 use apogee_storage::{QueueId, Timestamp};
+use rangemap::RangeSet;
 
 use super::{
     Policy,
@@ -22,7 +23,7 @@ use super::{
 use crate::engine::{
     Error, OrderKey, Result,
     clock::Now,
-    ledger::{Bounds, Delta, Progress, Retry},
+    ledger::{Bounds, Delta, Loan, Progress, Retry},
     push_range,
 };
 
@@ -49,6 +50,8 @@ pub struct Lane {
     cursor: u64,
     /// Up to here the scan only finds again what an earlier dispatcher had in hand.
     restored_at: u64,
+    /// Messages that were taken in hand from their loans, so that the scan must pass them by.
+    inherited: RangeSet<u64>,
     /// Every unfinished message before the cursor that has no key.
     plain: Offsets,
     keys: Keys,
@@ -100,10 +103,16 @@ impl Lane {
     pub fn new(progress: Progress) -> Self {
         let mut keys = Keys::default();
         progress.behind.iter().for_each(|(&key, &from)| keys.restore_behind(key, from));
+        let mut inherited = RangeSet::new();
+        for (&offset, loan) in &progress.loans {
+            keys.restore_leased(loan.key, offset);
+            inherited.insert(offset..offset + 1);
+        }
         let passed_end = progress.passed.last().map_or(0, |offsets| offsets.end);
         let retries_end = progress.retries.last_range_value().map_or(0, |(offsets, _)| offsets.end);
         let mut lane = Self {
             restored_at: passed_end.max(retries_end),
+            inherited,
             progress,
             delta: Delta::default(),
             failed: Vec::new(),
@@ -141,9 +150,9 @@ impl Lane {
         }
     }
 
-    /// Whether the cursor has reached every offset of `offsets`.
+    /// Whether it can have leased the last of `offsets`.
     pub fn has_scanned(&self, offsets: &Range<u64>) -> bool {
-        offsets.end <= self.cursor
+        offsets.end <= self.cursor || self.inherited.contains(&(offsets.end - 1))
     }
 
     /// Follows the queue as it grows or is purged. A key whose message is out stays held.
@@ -228,6 +237,7 @@ impl Lane {
             .progress
             .passed
             .gaps(&(self.cursor.min(scan.offsets.end)..scan.offsets.end))
+            .flat_map(|gap| self.inherited.gaps(&gap).collect::<Vec<_>>())
             .collect();
         let mut passed = Vec::new();
         let mut stretches = &scan.stretches[..];
@@ -361,7 +371,10 @@ impl Lane {
             hold.keyed_count -= count as u64;
             self.retire(name, count, context);
         }
-        finished.into_iter().for_each(|offsets| self.finish(offsets));
+        for offsets in finished {
+            self.end_loans(offsets.clone());
+            self.finish(offsets);
+        }
         if held == offsets.end - offsets.start { Ok(()) } else { self.ack_late(offsets, context) }
     }
 
@@ -371,7 +384,9 @@ impl Lane {
         let mut lost =
             self.keys.any_behind_at(offsets.end - 1) && self.progress.passed.overlaps(&offsets);
         self.finish_plain(offsets.clone());
-        self.finish(offsets.start.max(self.cursor)..offsets.end);
+        let unscanned = offsets.start.max(self.cursor).min(offsets.end)..offsets.end;
+        let unscanned: Vec<_> = self.inherited.gaps(&unscanned).collect();
+        unscanned.into_iter().for_each(|offsets| self.finish(offsets));
         self.move_cursor(self.cursor);
         let keyed: Vec<_> = self.progress.passed.gaps(&offsets).collect();
         for offset in keyed.into_iter().flatten() {
@@ -413,18 +428,25 @@ impl Lane {
             hold.keyed_count -= returned.len() as u64;
             for later in returned {
                 *hold.state(later) = SlotState::Gone;
-                self.defer(later..later + 1, Timestamp(0));
+                self.end_loans(later..later + 1);
             }
             self.set_back(offset.max(self.bounds.low)..offset + 1, setback, context);
             self.retire(name, 0, context);
         }
     }
 
-    /// Makes `offsets` wait until `time`, should they be scheduled anew before then.
-    pub fn defer(&mut self, offsets: Range<u64>, time: Timestamp) {
-        if time != Timestamp(0) || !self.progress.retries.is_empty() {
-            self.edit_retries(offsets, |retry| Retry { not_before: time, ..retry });
+    /// Records that `lease` has the keyed messages of `hold` until `until`.
+    pub fn lend(&mut self, hold: &Hold, lease: u64, until: Timestamp) {
+        for slot in hold.keyed.iter().filter(|slot| slot.state != SlotState::Gone) {
+            let loan = Loan { key: slot.key, lease, until };
+            self.progress.loans.insert(slot.offset, loan);
+            self.delta.loans.insert(slot.offset, Some(loan));
         }
+    }
+
+    fn end_loans(&mut self, offsets: Range<u64>) {
+        let ended = self.progress.loans.extract_if(offsets, |_, _| true);
+        self.delta.loans.extend(ended.map(|(offset, _)| (offset, None)));
     }
 
     pub fn doom(&mut self, offsets: Range<u64>, reason: DeadReason) {

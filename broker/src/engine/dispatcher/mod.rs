@@ -8,6 +8,7 @@
 
 mod burial;
 mod hold;
+mod inherit;
 mod keys;
 mod lane;
 mod lanes;
@@ -141,7 +142,7 @@ impl Dispatcher {
     /// Starts from the progress in `ledger`. It delivers nothing before [`Self::refresh`].
     pub fn new(ledger: &Ledger, subscription: &Subscription, now: Now) -> Self {
         let first_lease = (now.time.0 << 16).max(subscription.generation().0);
-        Self {
+        let mut dispatcher = Self {
             subscription: subscription.id,
             generation: subscription.generation(),
             lanes: Lanes::new(Policy::of(ledger, subscription), subscription.queues()),
@@ -151,7 +152,9 @@ impl Dispatcher {
             issued: first_lease..first_lease,
             bytes_per_message: 1024,
             events: Vec::new(),
-        }
+        };
+        dispatcher.inherit_leases(subscription, now);
+        dispatcher
     }
 
     pub fn policy(&self) -> &Policy {
@@ -435,10 +438,7 @@ impl Dispatcher {
         // No stream's end will tell its holder of a restart, so its keys must stay held across one.
         if lease.detached {
             let until = Timestamp(now.after(deadline.saturating_duration_since(now.instant)).0 + 1);
-            let ranges = lease.hold.keyed_ranges();
-            self.lanes.edit(lease.queue, now, |lane, _| {
-                ranges.into_iter().for_each(|offsets| lane.defer(offsets, until))
-            });
+            self.lanes.edit(lease.queue, now, |lane, _| lane.lend(&lease.hold, id.0, until));
         }
     }
 

@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use apogee_storage::{Entry, MessageNumber, Payload, QueueId, Timestamp, TopicId};
 pub use producers::Recall;
-pub use progress::{Delta, Progress, Retry};
+pub use progress::{Delta, Loan, Progress, Retry};
 use prost::Message as _;
 pub use subscription::{Ending, Subscription};
 pub use topic::{Bounds, TimerState, Topic};

@@ -21,13 +21,23 @@ pub struct Progress {
     pub behind: BTreeMap<OrderKey, u64>,
     /// Only of messages that are not `passed`, and never the default.
     pub retries: RangeMap<u64, Retry>,
+    /// By offset. A purge leaves them, as the holder may still be at work.
+    pub loans: BTreeMap<u64, Loan>,
+}
+
+/// An ordered message under a lease that outlives its call, and so must outlast a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loan {
+    pub key: OrderKey,
+    pub lease: u64,
+    pub until: Timestamp,
 }
 
 /// What stands between an unfinished message and its next delivery.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Retry {
     pub failures: u32,
-    /// The end of a back-off, or of an ordered lease that must outlast a restart.
+    /// The end of a back-off.
     pub not_before: Timestamp,
     /// Why it will not be delivered again, but dead-lettered or dropped.
     pub doom: Option<DeadReason>,
@@ -116,6 +126,14 @@ impl Progress {
         for behind in &advanced.behind {
             self.set_behind(OrderKey::new(behind.key).unwrap_or(OrderKey::MIN), behind.from);
         }
+        for &record::Lent { offset, key, lease, until_ms } in &advanced.loans {
+            match OrderKey::new(key) {
+                Some(key) => {
+                    self.loans.insert(offset, Loan { key, lease, until: Timestamp(until_ms) })
+                }
+                None => self.loans.remove(&offset),
+            };
+        }
     }
 
     /// The change that turns `earlier` into this.
@@ -129,6 +147,8 @@ impl Progress {
             .retries
             .extend(earlier.retries.iter().map(|(offsets, _)| (offsets.clone(), Retry::default())));
         delta.retries.extend(self.retries.iter().map(|(offsets, &retry)| (offsets.clone(), retry)));
+        delta.loans.extend(earlier.loans.keys().map(|&offset| (offset, None)));
+        delta.loans.extend(self.loans.iter().map(|(&offset, &loan)| (offset, Some(loan))));
         delta
     }
 }
@@ -139,6 +159,7 @@ pub struct Delta {
     pub passed: RangeMap<u64, bool>,
     pub behind: BTreeMap<OrderKey, Option<u64>>,
     pub retries: RangeMap<u64, Retry>,
+    pub loans: BTreeMap<u64, Option<Loan>>,
     pub expired: u64,
 }
 
@@ -147,6 +168,7 @@ impl Delta {
         self.passed.is_empty()
             && self.behind.is_empty()
             && self.retries.is_empty()
+            && self.loans.is_empty()
             && self.expired == 0
     }
 
@@ -162,6 +184,12 @@ impl Delta {
             not_before_ms: retry.not_before.0,
             doom: retry.doom.unwrap_or_default().into(),
         };
+        let lent = |(&offset, loan): (&u64, &Option<Loan>)| match *loan {
+            Some(Loan { key, lease, until }) => {
+                record::Lent { offset, key: key.get(), lease, until_ms: until.0 }
+            }
+            None => record::Lent { offset, ..Default::default() },
+        };
         record::Change::Advanced(Advanced {
             generation: generation.0,
             queue: queue.0,
@@ -174,6 +202,7 @@ impl Delta {
                 .collect(),
             retries: self.retries.iter().map(retrying).collect(),
             expired: self.expired,
+            loans: self.loans.iter().map(lent).collect(),
         })
     }
 }

@@ -110,7 +110,9 @@ impl Subscription {
     }
 
     pub(super) fn begin_era(&mut self, start: Subscribed) {
-        let queues = self.eras.back().map(|era| era.queues.clone()).unwrap_or_default();
+        let mut queues = self.eras.back().map(|era| era.queues.clone()).unwrap_or_default();
+        // Leases end with their generation.
+        queues.values_mut().for_each(|progress| progress.loans.clear());
         let cursors = start.cursors.clone();
         self.eras.push_back(Era { start, queues });
         self.reposition(&cursors);

@@ -1,0 +1,41 @@
+//! Rebuilds the leases that outlast a restart: the ordered ones that outlive their call.
+//!
+//! Their holders do not know of the restart, so their receipts must mean what they did before it.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    Dispatcher, Identity, Lease, LeaseId,
+    hold::{Hold, Slot, SlotState},
+};
+use crate::engine::{clock::Now, ledger::Subscription};
+
+impl Dispatcher {
+    pub(super) fn inherit_leases(&mut self, subscription: &Subscription, now: Now) {
+        let address = "a caller from before the restart".into();
+        let holder = Arc::new(Identity { client: String::new(), address });
+        for (&queue, progress) in subscription.queues() {
+            for (&offset, loan) in &progress.loans {
+                let id = LeaseId(loan.lease);
+                let left = Duration::from_millis(loan.until.0.saturating_sub(now.time.0));
+                let lease = self.leases.entry(id).or_insert_with(|| {
+                    self.deadlines.insert((now.instant + left, id));
+                    Lease {
+                        queue,
+                        hold: Hold::default(),
+                        member: None,
+                        holder: holder.clone(),
+                        detached: true,
+                        since: now.instant,
+                        deadline: Some(now.instant + left),
+                        bytes_per_message: 0,
+                    }
+                });
+                lease.hold.keyed.push(Slot { offset, key: loan.key, state: SlotState::Out });
+                lease.hold.keyed_count += 1;
+                let first = self.issued.start.max(id.0 + 1);
+                self.issued = first..first;
+            }
+        }
+    }
+}
