@@ -5,6 +5,7 @@
 mod bad_input;
 mod bench;
 mod cli;
+mod clock_steps;
 mod crashes;
 mod disk_faults;
 mod filters;
