@@ -23,8 +23,8 @@ async fn a_message_may_be_4_mib_unless_the_broker_is_told_otherwise() {
     let too_large = sending("t", [text("innocent"), sized((4 << 20) + 1)]);
     let words = ["4194305", "4194304", "--max-message-size"];
     assert_refused(api.try_send(too_large.clone()).await, TooLarge, &words);
-    let unreadable = api.try_send(sending("t", [sized(17 << 20)])).await.unwrap_err();
-    assert!(unreadable.message.contains("too large"), "{unreadable}");
+    let unreadable = api.try_send(sending("t", [sized(17 << 20)])).await;
+    assert_refused(unreadable, TooLarge, &["16777216", "--max-message-size"]);
     api.send("t", [sized(4 << 20)]).await;
     assert_eq!(api.drain(&receiving("t", "g"), 1).await[0].message, sized(4 << 20));
 
