@@ -18,6 +18,7 @@ mod load;
 mod order;
 mod pull;
 mod retries;
+mod rocketmq;
 mod sdk_pool;
 mod sdk_read;
 mod sdk_send;

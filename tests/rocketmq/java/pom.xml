@@ -1,0 +1,61 @@
+<?xml version="1.0" encoding="UTF-8"?>
+<project xmlns="http://maven.apache.org/POM/4.0.0">
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>apogee</groupId>
+  <artifactId>rocketmq-scenarios</artifactId>
+  <version>1</version>
+  <description>Programs written for RocketMQ's classic client. See docs/rocketmq.md.</description>
+
+  <properties>
+    <client.version>5.1.0</client.version>
+    <!-- `mvn compile` leaves classes/ and jars/ here. -->
+    <output>${project.basedir}/../../../target/rocketmq-java/${client.version}</output>
+    <maven.compiler.release>17</maven.compiler.release>
+    <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
+  </properties>
+
+  <dependencies>
+    <dependency>
+      <groupId>org.apache.rocketmq</groupId>
+      <artifactId>rocketmq-client</artifactId>
+      <version>${client.version}</version>
+    </dependency>
+  </dependencies>
+
+  <build>
+    <directory>${output}</directory>
+    <sourceDirectory>src</sourceDirectory>
+    <plugins>
+      <plugin>
+        <artifactId>maven-compiler-plugin</artifactId>
+        <version>3.13.0</version>
+        <configuration>
+          <proc>none</proc>
+          <compilerArgs>
+            <!-- Each client version deprecates other calls, and names annotations it does not ship. -->
+            <arg>-Xlint:all,-deprecation,-classfile,-path</arg>
+            <arg>-Werror</arg>
+          </compilerArgs>
+        </configuration>
+      </plugin>
+      <plugin>
+        <artifactId>maven-dependency-plugin</artifactId>
+        <version>2.8</version>
+        <executions>
+          <execution>
+            <phase>compile</phase>
+            <goals><goal>copy-dependencies</goal></goals>
+            <configuration><outputDirectory>${output}/jars</outputDirectory></configuration>
+          </execution>
+        </executions>
+      </plugin>
+      <!-- `mvn fmt:format` lays the sources out, and CI runs `mvn fmt:check`. -->
+      <plugin>
+        <groupId>com.spotify.fmt</groupId>
+        <artifactId>fmt-maven-plugin</artifactId>
+        <version>2.25</version>
+        <configuration><style>aosp</style></configuration>
+      </plugin>
+    </plugins>
+  </build>
+</project>

@@ -1,0 +1,3 @@
+//! RocketMQ's own clients, unchanged, against the real broker.
+
+mod java;
