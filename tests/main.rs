@@ -17,6 +17,8 @@ mod limits;
 mod load;
 mod order;
 mod pull;
+mod remoting;
+pub mod remoting_wire;
 mod retries;
 mod rocketmq;
 mod sdk_pool;

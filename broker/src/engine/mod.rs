@@ -20,6 +20,8 @@ pub mod ledger;
 pub mod limits;
 pub mod locks;
 pub mod offsets;
+#[cfg(test)]
+mod pulling_tests;
 mod queues;
 pub mod record;
 pub mod retry;

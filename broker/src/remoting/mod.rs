@@ -5,6 +5,8 @@
 mod codes;
 mod connection;
 mod frame;
+#[doc(hidden)]
+pub mod fuzzing;
 mod groups;
 mod lookup;
 mod members;
@@ -19,6 +21,8 @@ mod runtime;
 mod send;
 mod session;
 mod shapes;
+#[cfg(test)]
+mod tests;
 mod topics;
 mod transactions;
 
