@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -150,10 +149,10 @@ impl<T: AsRef<[u8]> + ?Sized> From<&T> for Message {
     }
 }
 
-/// Messages encoded for one request. Cloning or sending a batch does not copy it.
+/// Messages encoded for one request. Sending a batch does not copy it.
 #[derive(Clone, Default)]
 pub struct Batch {
-    encoded: Arc<Vec<u8>>,
+    encoded: Vec<u8>,
     len: usize,
     queue: Option<u32>,
     mixes_queues: bool,
@@ -167,7 +166,7 @@ impl Batch {
 
     /// An empty batch with room for this many encoded bytes.
     pub fn with_capacity(capacity_bytes: usize) -> Self {
-        Self { encoded: Arc::new(Vec::with_capacity(capacity_bytes)), ..Self::default() }
+        Self { encoded: Vec::with_capacity(capacity_bytes), ..Self::default() }
     }
 
     /// Adds a message. The messages of a batch all name the same queue, or none does.
@@ -226,7 +225,7 @@ impl Batch {
         self.mixes_queues |= self.len > 0 && self.queue != queue;
         self.queue = queue;
         self.len += 1;
-        Arc::make_mut(&mut self.encoded)
+        &mut self.encoded
     }
 
     pub(crate) fn queue(&self) -> Result<Option<u32>> {
@@ -238,13 +237,7 @@ impl Batch {
     }
 
     pub(crate) fn into_bytes(self) -> Bytes {
-        struct Owner(Arc<Vec<u8>>);
-        impl AsRef<[u8]> for Owner {
-            fn as_ref(&self) -> &[u8] {
-                &self.0
-            }
-        }
-        Bytes::from_owner(Owner(self.encoded))
+        self.encoded.into()
     }
 }
 

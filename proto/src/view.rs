@@ -1,6 +1,6 @@
 //! Reads an encoded `Message` in place.
 //!
-//! Whatever [`MessageView::parse`] accepts, a protobuf library decodes to the same values, so a
+//! Whatever parses with no unknown field, a protobuf library decodes to the same values, so a
 //! message that the broker has checked can never break a consumer's decoder.
 
 use prost::encoding::decode_varint;
@@ -36,6 +36,9 @@ pub struct MessageView<'a> {
     /// The encoded `Origin`, which only the broker writes.
     pub origin: Option<&'a [u8]>,
     pub retries: u32,
+    /// A field that this version does not know. Readers pass over it. The broker refuses it, as
+    /// ignoring one could drop a promise that its sender relies on.
+    pub unknown_field: Option<u64>,
     pub key_count: usize,
     pub property_count: usize,
     encoded: &'a [u8],
@@ -45,8 +48,7 @@ const KEYS: u64 = 4;
 const PROPERTIES: u64 = 6;
 
 impl<'a> MessageView<'a> {
-    /// Checks `encoded` and borrows its fields. An unknown field is an error: ignoring one could
-    /// drop a promise, such as a delay, that its sender relies on.
+    /// Checks `encoded` and borrows its fields.
     #[inline]
     pub fn parse(encoded: &'a [u8]) -> Result<Self, Malformed> {
         let mut view = Self { encoded, ..Self::default() };
@@ -77,7 +79,7 @@ impl<'a> MessageView<'a> {
                 (15, Value::Bytes(host)) => view.born_host = text(host)?,
                 (16, Value::Bytes(origin)) => view.origin = Some(origin),
                 (17, Value::Number(retries)) => view.retries = retries as u32,
-                (field, _) => return Err(Malformed::UnknownField(field)),
+                (field, _) => view.unknown_field = Some(field),
             }
         }
         Ok(view)
@@ -122,6 +124,7 @@ impl<'a> MessageView<'a> {
 enum Value<'a> {
     Number(u64),
     Bytes(&'a [u8]),
+    Fixed,
 }
 
 #[inline]
@@ -130,6 +133,8 @@ fn take_field<'a>(rest: &mut &'a [u8]) -> Result<(u64, Value<'a>), Malformed> {
     let value = match key & 7 {
         0 => Value::Number(take_varint(rest)?),
         2 => Value::Bytes(take_delimited(rest)?),
+        1 => rest.split_off(..8).map(|_| Value::Fixed).ok_or(Malformed::Truncated)?,
+        5 => rest.split_off(..4).map(|_| Value::Fixed).ok_or(Malformed::Truncated)?,
         _ => return Err(Malformed::UnknownField(key >> 3)),
     };
     Ok((key >> 3, value))
@@ -220,6 +225,13 @@ mod tests {
     }
 
     #[test]
+    fn a_field_from_a_later_version_is_named_and_hides_no_other() {
+        let bytes = [&b"\xF8\x07\x01\xFD\x07four"[..], &full_message().encode_to_vec()].concat();
+        let view = MessageView::parse(&bytes).unwrap();
+        assert_eq!((view.unknown_field, owned(&view)), (Some(127), full_message()));
+    }
+
+    #[test]
     fn whatever_a_view_accepts_prost_decodes_to_the_same_values() {
         let mut random = fastrand::Rng::with_seed(7);
         let (mut accepted, mut refused) = (0, 0);
@@ -230,7 +242,7 @@ mod tests {
                 bytes[at] = random.u8(..);
             }
             match MessageView::parse(&bytes) {
-                Ok(view) if view.origin.is_none() => {
+                Ok(view) if view.origin.is_none() && view.unknown_field.is_none() => {
                     assert_eq!(v1::Message::decode(&bytes[..]).unwrap(), owned(&view));
                     accepted += 1;
                 }

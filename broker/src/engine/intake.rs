@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use apogee_proto::{
-    MessageView, batch,
+    Malformed, MessageView, batch,
     v1::{self, message::Delay},
 };
 use apogee_storage::{QueueId, Run, Timestamp};
@@ -97,6 +97,9 @@ pub fn check(bytes: Bytes, terms: Terms<'_>) -> Result<Intake> {
         let malformed = |cause| Error::MalformedBatch { index: place, cause };
         let frame = frame.map_err(malformed)?;
         let message = MessageView::parse(frame.message).map_err(malformed)?;
+        if let Some(field) = message.unknown_field {
+            return Err(malformed(Malformed::UnknownField(field)));
+        }
         if let Err(error) = check_message(&message, &terms) {
             if !terms.independent {
                 return Err(error);
