@@ -87,7 +87,6 @@ pub fn open(
         tail: Tail::new(options.tail_cache_bytes, &manifest),
         reader: Reader::new(folder.clone()),
         checkpoints: Checkpoints::new(folder.clone(), &options, cluster, &checkpoint),
-        folder: folder.clone(),
     });
     let (writer, flusher) = log::start(folder, &options, manifest, tip);
     Ok(Opened { store, writer, flusher, last: tip.last(), notices })

@@ -7,7 +7,6 @@ use std::ops::{ControlFlow, Range};
 
 use crate::checkpoint::Checkpoints;
 use crate::error::Result;
-use crate::folder::Folder;
 use crate::index::{HeldPart, Index, Need, Row, Seek};
 use crate::log::{Place, Reader, Tail};
 use crate::{
@@ -18,7 +17,6 @@ use crate::{
 /// Finds and reads messages, and writes checkpoints. Any thread may use it.
 #[derive(Debug)]
 pub struct Store {
-    pub(crate) folder: Folder,
     pub(crate) index: Index,
     pub(crate) tail: Tail,
     pub(crate) reader: Reader,
@@ -126,13 +124,8 @@ impl Store {
     ) -> Result<Vec<StoredRun>, StoreError> {
         let (rows, places) = self.find_rows(topic, queue, offsets, max_bytes)?;
         let cached = self.tail.get(&places);
-        let loaded = self.reader.read(&places[..places.len() - cached.len()])?;
-        for ((bytes, row), place) in loaded.iter().zip(&rows).zip(&places) {
-            if crc32fast::hash(bytes) != row.crc {
-                let problem = "the messages stored there fail their checksum";
-                return Err(self.folder.damaged(&place.segment.name(), place.start, problem));
-            }
-        }
+        let crcs = rows.iter().map(|row| row.crc);
+        let loaded = self.reader.read_checked(&places[..places.len() - cached.len()], crcs)?;
         let runs = rows.iter().zip(loaded.into_iter().chain(cached)).map(|(row, bytes)| {
             let Row { offset, number, time_ms, count, crc, traits, .. } = *row;
             let run =

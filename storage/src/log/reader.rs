@@ -31,6 +31,8 @@ const DENSE_BYTES: u64 = 512 << 10;
 const FINISHED_BYTES: u64 = REGION_BYTES / 8 * 7;
 /// One page that is loaded may map its whole region, so regions are what the bound counts.
 const MAPPED_REGIONS_MAX: usize = 32;
+/// A run this large is remembered as checked, since it may be read again for other messages.
+const CHECKED_BYTES_MIN: u64 = 8 << 10;
 const FRONTIERS_MAX: usize = 4096;
 
 /// A segment, and a position in it divided by `REGION_BYTES`.
@@ -54,6 +56,8 @@ struct Round {
 #[derive(Debug, Default)]
 struct State {
     mappings: HashMap<(SegmentId, Access), Arc<dyn Mapping>>,
+    /// The large runs that have passed their check through `mappings`, by segment and position.
+    checked: HashMap<(SegmentId, u64), Bytes>,
     present: Round,
     previous: Round,
     /// The last region of each segment that was read through.
@@ -92,8 +96,41 @@ impl Reader {
         Reader { folder, state: Mutex::default() }
     }
 
-    /// The bytes at each of `places`, which ascend. The caller checks them.
-    pub fn read(&self, places: &[Place]) -> Result<Vec<Bytes>> {
+    /// The bytes at each of `places`, which ascend, checked against their `crcs`.
+    pub fn read_checked(
+        &self,
+        places: &[Place],
+        crcs: impl Iterator<Item = u32>,
+    ) -> Result<Vec<Bytes>> {
+        let is_large = |place: &Place| place.end - place.start >= CHECKED_BYTES_MIN;
+        let state = self.state.lock();
+        let recall = |place: &Place| {
+            is_large(place).then(|| state.checked.get(&(place.segment, place.start)).cloned())?
+        };
+        let known: Vec<_> = places.iter().map(recall).collect();
+        drop(state);
+
+        let unknown = places.iter().zip(&known).filter(|(_, known)| known.is_none());
+        let mut loaded =
+            self.read(&unknown.map(|(&place, _)| place).collect::<Vec<_>>())?.into_iter();
+        let (mut found, mut checked) = (Vec::with_capacity(places.len()), Vec::new());
+        for ((place, crc), known) in places.iter().zip(crcs).zip(known) {
+            let is_new = known.is_none();
+            let bytes = known.or_else(|| loaded.next()).expect("each place was recalled or loaded");
+            if is_new && crc32fast::hash(&bytes) != crc {
+                let problem = "the messages stored there fail their checksum";
+                return Err(self.folder.damaged(&place.segment.name(), place.start, problem));
+            }
+            if is_new && is_large(place) {
+                checked.push(((place.segment, place.start), bytes.clone()));
+            }
+            found.push(bytes);
+        }
+        self.state.lock().checked.extend(checked);
+        Ok(found)
+    }
+
+    fn read(&self, places: &[Place]) -> Result<Vec<Bytes>> {
         let near = |one: &Place, next: &Place| {
             one.segment == next.segment && (one.end..=one.end + GAP_BYTES_MAX).contains(&next.start)
         };
@@ -120,7 +157,7 @@ impl Reader {
         let mut state = self.state.lock();
         let (mut retired, mut finished) = Default::default();
         if state.present.demand.len() >= MAPPED_REGIONS_MAX {
-            retired = std::mem::take(&mut state.mappings);
+            retired = (std::mem::take(&mut state.mappings), std::mem::take(&mut state.checked));
             let ended = std::mem::take(&mut state.present);
             finished = std::mem::replace(&mut state.previous, ended).finished;
         }
