@@ -20,7 +20,7 @@ fn results(broker: &Broker, arguments: &str) -> Vec<String> {
 
 #[test]
 fn the_default_set_runs_and_leaves_nothing_behind() {
-    let expected = ["lone", "many", "bulk", "small", "read-first", "read", "drain"];
+    let expected = ["lone", "many", "bulk", "small", "read-first", "read-second", "read", "drain"];
     assert_eq!(results(&Broker::start(), ""), expected);
 }
 

@@ -118,11 +118,8 @@ def _send_lines(server: _Server, folder: Path, count: int) -> Row:
 
 def _consume(server: _Server, count: int) -> Row:
     """The command ends only when it has printed `count` messages."""
-    look = server.command("consume", TOPIC, f"--count={count}")
-    with start(look, stdout=subprocess.DEVNULL) as untimed:
-        untimed.finish()
     began = time.perf_counter()
-    command = [*look, "--group", TOPIC]
+    command = server.command("consume", TOPIC, f"--count={count}", "--group", TOPIC)
     with Meter(server.child.pid) as meter, start(command, stdout=subprocess.DEVNULL) as consume:
         consume.finish()
     rate = count / (time.perf_counter() - began)

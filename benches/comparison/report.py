@@ -20,8 +20,8 @@ COLUMNS = {
     "ready_ms": "Ready ms",
 }
 NOTES = """\
-read-first is Apogee's first pass over a backlog, which its synced writes leave uncached.
-Every other backlog, drain's too, was read once before; it was cached if Disk read is near 0.
+Apogee's synced writes bypass the page cache, and it caches a backlog on the second pass over it.
+So read-first, read-second, its drains and consume come from the disk, and read from the cache.
 Only Apogee syncs the acks of a drain. The latency of timers is their lateness."""
 
 

@@ -1,7 +1,7 @@
 //! What is sent, and the proof that it arrived.
 //!
 //! A body is its sequence number followed by random bytes that the number selects, so a receiver
-//! can check any message without remembering it. Message `n` has the order key `n % keys`.
+//! can check any message without remembering it. Its order key is scattered by [`key_of`].
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -62,12 +62,26 @@ pub struct Tally {
     seen: Vec<u64>,
     count: u64,
     missing: u64,
-    keys: Option<u64>,
+    /// For each message, how far back the last one of its key lies, or 0. Empty without keys.
+    gaps: Vec<u32>,
+}
+
+/// The order key of a message, as if drawn at random from `keys` of them.
+pub fn key_of(sequence: u64, keys: u64) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(&sequence.to_le_bytes()) % keys
 }
 
 impl Tally {
     pub fn new(count: u64, keys: Option<u64>) -> Self {
-        Self { seen: vec![0; count.div_ceil(64) as usize], count, missing: count, keys }
+        let mut latest = foldhash::HashMap::default();
+        let mut gap = |sequence, keys| {
+            latest
+                .insert(key_of(sequence, keys), sequence)
+                .map_or(0, |last| (sequence - last) as u32)
+        };
+        let gaps = keys.map(|keys| (0..count).map(|sequence| gap(sequence, keys)).collect());
+        let seen = vec![0; count.div_ceil(64) as usize];
+        Self { seen, count, missing: count, gaps: gaps.unwrap_or_default() }
     }
 
     pub fn record(&mut self, sequence: u64) -> Result<()> {
@@ -81,7 +95,8 @@ impl Tally {
 
     /// Fails unless the previous message of the same key has been recorded.
     pub fn check_turn(&self, sequence: u64) -> Result<()> {
-        if let Some(previous) = self.keys.and_then(|keys| sequence.checked_sub(keys)) {
+        if let Some(&gap @ 1..) = self.gaps.get(sequence as usize) {
+            let previous = sequence - u64::from(gap);
             ensure!(self.has(previous), "message {sequence} overtook {previous} of the same key");
         }
         Ok(())
@@ -128,8 +143,9 @@ mod tests {
 
     #[test]
     fn a_tally_lets_keys_pass_each_other_but_not_themselves() {
-        let mut tally = Tally::new(6, Some(2));
-        [1, 3, 5, 0].into_iter().for_each(|sequence| tally.record(sequence).unwrap());
-        assert!(tally.record(4).is_err());
+        let of_key = |key| (0..20).filter(move |&sequence| key_of(sequence, 2) == key);
+        let mut tally = Tally::new(20, Some(2));
+        of_key(1).chain(of_key(0).take(1)).for_each(|sequence| tally.record(sequence).unwrap());
+        assert!(tally.record(of_key(0).nth(2).unwrap()).is_err());
     }
 }

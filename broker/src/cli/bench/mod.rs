@@ -43,9 +43,9 @@ enum Workload {
     Bulk,
     /// 8 batches of 4,000 in flight, with 100-byte bodies
     Small,
-    /// Read a backlog by offset: a first pass, then cached ones
+    /// Read a backlog by offset: two passes from the disk, then cached ones
     Read,
-    /// Take a cached backlog as a group and ack each message, until every ack is durable
+    /// Take a backlog as a group and ack each message, until every ack is durable
     Drain,
     /// Drain with order keys
     DrainKeyed,

@@ -1,7 +1,7 @@
 //! Workloads that take a backlog as fast as they can.
 //!
-//! Each backlog is first read once with every byte checked, which also lets the broker cache
-//! it. The timed passes after that check each message's length and sequence.
+//! One pass over each backlog checks every byte, and the others each message's length and sequence.
+//! The broker keeps a backlog in the page cache from its second pass on, so the third is cached.
 
 use std::time::{Duration, Instant};
 
@@ -25,9 +25,11 @@ const READ_BATCH: usize = 4096;
 pub async fn read(rig: &mut Rig<'_>) -> Result<()> {
     let (topic, count) = (rig.add_topic().await?, rig.load.count);
     fill(rig, &topic, count, None).await?;
-    let first = async |activity: &_| read_exactly(rig, &topic, count, activity).await;
-    let figures = rig.timed("read-first", "read", first).await?;
-    rig.report(figures)?;
+    for name in ["read-first", "read-second"] {
+        let exactly = async |activity: &_| read_exactly(rig, &topic, count, activity).await;
+        let figures = rig.timed(name, "read", exactly).await?;
+        rig.report(figures)?;
+    }
     cross(rig, "read", &topic, count, None).await
 }
 
@@ -56,10 +58,9 @@ pub async fn drain(rig: &mut Rig<'_>, name: &str, keys: Option<u64>) -> Result<(
     rig.add_group(&topic).await?;
     let keyed = keys.map(|keys| move |sequence, message| with_key(message, sequence, keys));
     fill(rig, &topic, count, keyed.as_ref().map(|keyed| keyed as _)).await?;
-    verify(rig, &topic, count).await?;
+    let mut tally = Tally::new(count, keys);
     let figures = rig
         .timed(name, "acked", async |activity| {
-            let mut tally = Tally::new(count, keys);
             let mut subscription = rig.subscribe(&topic, Some(DRAIN_PREFETCH)).await?;
             while !tally.is_complete() {
                 let delivery = subscription.next().await.context("the subscription ended")??;
@@ -72,6 +73,7 @@ pub async fn drain(rig: &mut Rig<'_>, name: &str, keys: Option<u64>) -> Result<(
         })
         .await?;
     rig.expect_lag(&topic, 0).await?;
+    verify(rig, &topic, count).await?;
     rig.report(figures)
 }
 
@@ -99,7 +101,9 @@ async fn filterable_backlog(
     let (topic, count) = (rig.add_topic().await?, rig.load.count.next_multiple_of(SELECTIVITY));
     let dress = |sequence, message| dress(sequence % SELECTIVITY, message);
     fill(rig, &topic, count, Some(&dress)).await?;
-    verify(rig, &topic, count).await?;
+    for _ in 0..2 {
+        verify(rig, &topic, count).await?;
+    }
     Ok((topic, count))
 }
 

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, TryStreamExt, future::Either, stream};
 
 use super::{
     Load,
-    bodies::Bodies,
+    bodies::{Bodies, key_of},
     figures::Work,
     receiving,
     rig::{Activity, Rig},
@@ -58,7 +58,7 @@ pub async fn transactions(rig: &mut Rig<'_>, name: &str) -> Result<()> {
 
 /// The order key of a message, among `keys` of them.
 pub fn with_key(message: Message, sequence: u64, keys: u64) -> Message {
-    message.order_key((sequence % keys).to_string())
+    message.order_key(key_of(sequence, keys).to_string())
 }
 
 /// Stores the messages `0..count`, off the clock.
