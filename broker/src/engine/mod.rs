@@ -19,6 +19,7 @@ pub mod intake;
 pub mod ledger;
 pub mod limits;
 pub mod locks;
+mod offset_set;
 pub mod offsets;
 #[cfg(test)]
 mod pulling_tests;
@@ -32,6 +33,7 @@ pub use dispatcher::Dispatcher;
 pub use error::{Error, Result};
 pub use ledger::Ledger;
 pub use limits::Settings;
+pub use offset_set::Offsets;
 pub use queues::QueueKind;
 pub use sequencer::Sequencer;
 

@@ -68,8 +68,8 @@ impl Node {
     /// Gives each receipt the outcome of `answer`. Fails if any is refused, once the rest are durable.
     pub async fn answer(&self, receipts: Vec<Receipt>, answer: v1::Answer) -> Result<()> {
         self.for_each_receipt(receipts, |dispatcher, Receipt { lease, queue, offset, .. }, now| {
-            dispatcher
-                .answer(&v1::Answer { lease: lease.0, queue, offset, count: 1, ..answer }, now)
+            let answer = v1::Answer { lease: lease.0, queue, offset, count: 1, ..answer };
+            dispatcher.answer(&[answer], now).pop().map_or(Ok(()), |(_, error)| Err(error))
         })
         .await
     }
@@ -220,12 +220,13 @@ impl Consumer {
         }
         self.dispatch.with_logged(|dispatcher, now| {
             let current = settle.generation == self.dispatch.generation.0;
-            let mut answer =
-                |answer| if current { dispatcher.answer(answer, now) } else { Err(Error::Moved) };
-            let refused = (0..)
-                .zip(&settle.answers)
-                .filter_map(|(index, each)| Some((index, answer(each).err()?)));
-            let refusals = refused.map(refusal).collect();
+            let refused = match current {
+                true => dispatcher.answer(&settle.answers, now),
+                false => {
+                    (0..settle.answers.len() as u32).map(|place| (place, Error::Moved)).collect()
+                }
+            };
+            let refusals = refused.into_iter().map(refusal).collect();
             for &lease in settle.renew.iter().filter(|_| current) {
                 // The client learns that a lease has ended when it answers.
                 let _ = dispatcher.renew(LeaseId(lease), self.terms.lease, now);

@@ -14,11 +14,10 @@ use std::{
 use apogee_proto::v1;
 use apogee_storage::{QueueId, Store, TopicId};
 use parking_lot::Mutex;
-use rangemap::RangeSet;
 
 use super::{Node, reads};
 use crate::engine::{
-    Generation, Ledger, OrderKey, QueueKind, Result,
+    Generation, Ledger, Offsets, OrderKey, QueueKind, Result,
     filter::{Filter, Test},
     ledger::Subscription,
 };
@@ -43,7 +42,7 @@ struct QueueBacklog {
     unpassed: Vec<Range<u64>>,
     /// The keys that are behind, and the passed offsets among which their messages lie.
     behind: BTreeMap<OrderKey, u64>,
-    passed: RangeSet<u64>,
+    passed: Offsets,
     low: u64,
 }
 
@@ -105,10 +104,10 @@ impl Backlog {
                 let progress = subscription.queues().get(&queue).unwrap_or(&none);
                 QueueBacklog {
                     queue,
-                    unpassed: progress.passed.gaps(&(bounds.low..bounds.end)).collect(),
+                    unpassed: progress.passed.gaps(bounds.low..bounds.end),
                     behind: progress.behind.clone(),
                     passed: if progress.behind.is_empty() {
-                        RangeSet::new()
+                        Offsets::default()
                     } else {
                         progress.passed.clone()
                     },
@@ -202,23 +201,22 @@ impl Counter<'_> {
 
     /// Counts the passed messages of keys that are behind.
     fn count_behind(&mut self, backlog: &QueueBacklog) -> Result<u64> {
-        let (Some(&from), Some(last)) = (backlog.behind.values().min(), backlog.passed.last())
-        else {
+        let Some(&from) = backlog.behind.values().min() else {
             return Ok(0);
         };
         let mut lag = 0;
         let mut next = from.max(backlog.low);
-        while next < last.end {
+        while next < backlog.passed.end() {
             next = reads::select(
                 self.store,
                 self.topic,
                 backlog.queue,
-                next..last.end,
+                next..backlog.passed.end(),
                 self.filter,
                 |offsets, keys| {
                     let unfinished = |&(offset, &key): &(u64, &u64)| {
                         let from = OrderKey::new(key).and_then(|key| backlog.behind.get(&key));
-                        from.is_some_and(|from| offset >= *from) && backlog.passed.contains(&offset)
+                        from.is_some_and(|from| offset >= *from) && backlog.passed.contains(offset)
                     };
                     lag += offsets.zip(keys).filter(unfinished).count() as u64;
                     ControlFlow::Continue(())

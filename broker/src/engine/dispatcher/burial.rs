@@ -77,7 +77,8 @@ impl Burial {
 impl Dispatcher {
     pub fn poll_burial(&mut self, now: Now) -> Option<Burial> {
         let queue = self.lanes.doomed.next()?;
-        let mut quota = Quota { messages: MESSAGES_AT_ONCE_MAX, units: u64::MAX, prefetch: 0 };
+        let mut quota =
+            Quota { messages: MESSAGES_AT_ONCE_MAX, units: u64::MAX, keyed_messages: 0 };
         let (hold, doomed) = self.lanes.edit(queue, now, |lane, context| {
             let hold = lane.take(true, &mut quota, context);
             let doomed = hold

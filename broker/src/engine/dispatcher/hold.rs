@@ -2,52 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use rangemap::RangeSet;
-
-use crate::engine::{OrderKey, push_range};
-
-/// Offsets that know their count.
-#[derive(Debug, Default)]
-pub struct Offsets {
-    set: RangeSet<u64>,
-    count: u64,
-}
-
-impl Offsets {
-    pub fn count(&self) -> u64 {
-        self.count
-    }
-
-    pub fn first(&self) -> Option<Range<u64>> {
-        self.set.first().cloned()
-    }
-
-    /// `offsets` must not be in the set.
-    pub fn insert(&mut self, offsets: Range<u64>) {
-        debug_assert!(!self.set.overlaps(&offsets));
-        self.count += offsets.end - offsets.start;
-        self.set.insert(offsets);
-    }
-
-    /// The parts of `offsets` that are in the set.
-    pub fn within(&self, offsets: Range<u64>) -> Vec<Range<u64>> {
-        if self.count == 0 || offsets.is_empty() {
-            return Vec::new();
-        }
-        let clip = |range: &Range<u64>| range.start.max(offsets.start)..range.end.min(offsets.end);
-        self.set.overlapping(&offsets).map(clip).collect()
-    }
-
-    /// Removes `offsets`, and returns the parts that were in the set.
-    pub fn remove(&mut self, offsets: Range<u64>) -> Vec<Range<u64>> {
-        let removed = self.within(offsets.clone());
-        if !removed.is_empty() {
-            self.count -= removed.iter().map(|range| range.end - range.start).sum::<u64>();
-            self.set.remove(offsets);
-        }
-        removed
-    }
-}
+use crate::engine::{Offsets, OrderKey, push_range};
 
 /// Messages that can be taken: those without a key, and the oldest of each key that is free.
 #[derive(Debug, Default)]
@@ -71,6 +26,9 @@ pub struct Hold {
     pub keyed: Vec<Slot>,
     /// Those of `keyed` that are not [`SlotState::Gone`].
     pub keyed_count: u64,
+    pub any_acked_early: bool,
+    /// The place after the slots that were last sought.
+    next: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -93,10 +51,15 @@ impl Hold {
         self.plain.count() + self.keyed_count
     }
 
-    /// The places in `keyed` of the slots within `offsets`.
-    pub fn slots(&self, offsets: &Range<u64>) -> Range<usize> {
-        let place = |offset| self.keyed.partition_point(|slot| slot.offset < offset);
-        place(offsets.start)..place(offsets.end)
+    /// The places in `keyed` of the slots within `offsets`. It is quickest if calls go in order.
+    pub fn seek(&mut self, offsets: &Range<u64>) -> Range<usize> {
+        let start = match self.keyed.get(self.next) {
+            Some(slot) if slot.offset == offsets.start => self.next,
+            _ => self.keyed.partition_point(|slot| slot.offset < offsets.start),
+        };
+        self.next =
+            start + self.keyed[start..].iter().take_while(|slot| slot.offset < offsets.end).count();
+        start..self.next
     }
 
     /// The state of the keyed message at `offset`, which the lease was given.
@@ -106,8 +69,9 @@ impl Hold {
     }
 
     pub fn contains(&self, offset: u64) -> bool {
-        let slots = &self.keyed[self.slots(&(offset..offset + 1))];
-        self.plain.set.contains(&offset) || slots.iter().any(|slot| slot.state != SlotState::Gone)
+        let place = self.keyed.binary_search_by_key(&offset, |slot| slot.offset);
+        self.plain.contains(offset)
+            || place.is_ok_and(|place| self.keyed[place].state != SlotState::Gone)
     }
 
     fn keyed_ranges(&self) -> Vec<Range<u64>> {
@@ -121,7 +85,7 @@ impl Hold {
     /// Every offset that it still holds, ascending.
     pub fn ranges(&self) -> Vec<Range<u64>> {
         let mut parts = self.keyed_ranges();
-        parts.extend(self.plain.set.iter().cloned());
+        parts.extend(self.plain.ranges());
         parts.sort_by_key(|range| range.start);
         let mut ranges = Vec::with_capacity(parts.len());
         parts.into_iter().for_each(|part| push_range(&mut ranges, part));

@@ -29,9 +29,9 @@ pub struct Key {
     /// Ascending. The first `leased` are out, all in one delivery.
     pub hand: VecDeque<u64>,
     pub leased: usize,
-    /// How many its last delivery held, if they all succeeded. The next may hold twice as many, so
-    /// a key that hangs or fails at once ties up one message of its consumer's credit.
-    pub streak: usize,
+    /// The most that its last delivery was allowed. It doubles while deliveries succeed, so a key
+    /// that hangs or fails at once ties up one message of its consumer's credit.
+    pub burst: usize,
     behind_from: Option<u64>,
 }
 

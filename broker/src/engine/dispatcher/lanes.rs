@@ -14,9 +14,9 @@ use super::{
 };
 use crate::engine::{clock::Now, ledger::Progress};
 
-/// About how many keyed offsets all lanes together keep in hand.
-const WINDOW: usize = if cfg!(test) { 64 } else { 1 << 16 };
-const LANE_WINDOW_MIN: usize = 64;
+/// About how many keyed offsets all lanes together keep in hand. Tests make keys fall behind.
+const WINDOW: usize = if cfg!(test) { 32 } else { 1 << 16 };
+const LANE_WINDOW_MIN: usize = if cfg!(test) { 16 } else { 64 };
 /// The cursor stops while this many keys have unfinished messages.
 const KEYS_MAX: usize = 250_000;
 /// The cursor stops while unfinished messages lie in this many separate stretches.

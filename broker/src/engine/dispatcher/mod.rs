@@ -25,7 +25,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use apogee_proto::v1::{self, DeadReason, Order, Outcome};
+use apogee_proto::v1::{self, DeadReason, Order};
 use apogee_storage::{QueueId, Timestamp};
 pub use burial::Burial;
 pub use members::{Identity, MemberId, Terms};
@@ -34,26 +34,28 @@ pub use scan::Scan;
 
 use self::{
     hold::Hold,
-    lane::{Context, Lane, Quota, Setback},
+    lane::{Context, Lane, Quota, Setback, Standing},
     lanes::Lanes,
     members::Members,
 };
 use super::{
-    Error, Generation, Ledger, Result, SubscriptionId,
+    Error, Generation, Ledger, Offsets, Result, SubscriptionId,
     clock::Now,
     excerpt::{Excerpt, Freshness, Portion, Room},
     ledger::Subscription,
-    limits::{self, LEASE_MAX},
+    limits::LEASE_MAX,
     record::{Event, EventKind},
     sequencer::Proposal,
 };
 
 /// A delivery is cut at about this size.
 const DELIVERY_BYTES: u64 = 1 << 20;
+/// How many deliveries the keys of a queue are spread over. More would overlap better with their
+/// acks, but each has to read the same stretch of the log.
+const KEYED_DELIVERIES: u64 = 6;
 const MEMBERS_MAX: usize = 65_536;
 /// Nothing more is delivered while this many leases are out.
 const LEASES_MAX: usize = 250_000;
-const EVERYTHING: Range<u64> = 0..u64::MAX;
 
 /// Names one delivery. Ids start from the time, so they rise across dispatchers and restarts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -196,7 +198,7 @@ impl Dispatcher {
             let lease = self.leases.get_mut(&id).expect("a member's leases exist");
             lease.member = None;
             if !lease.detached || lease.deadline.is_none() {
-                self.give_back(id, EVERYTHING, Setback::Released, now);
+                self.give_back(id, Offsets::EVERY, Setback::Released, now);
             }
         }
     }
@@ -212,7 +214,9 @@ impl Dispatcher {
         let member = self.members.get(id)?;
         let room_bytes = (member.terms.prefetch_bytes - member.held_bytes).min(DELIVERY_BYTES);
         let messages = member.credit().min(room_bytes.div_ceil(self.bytes_per_message));
-        let mut quota = Quota { messages, units, prefetch: member.terms.prefetch };
+        let keyed_messages = KEYED_DELIVERIES * DELIVERY_BYTES / self.bytes_per_message;
+        let mut quota =
+            Quota { messages, units, keyed_messages: keyed_messages.min(member.terms.prefetch) };
         let (holder, detached) = (member.terms.identity.clone(), member.terms.detached);
 
         let mut grants = Vec::new();
@@ -259,51 +263,41 @@ impl Dispatcher {
         Some(v1::Delivery { lease: id.0, runs: excerpt.runs })
     }
 
-    /// Applies a consumer's answer to a delivery of this generation.
-    pub fn answer(&mut self, answer: &v1::Answer, now: Now) -> Result<()> {
-        let (id, queue) = (LeaseId(answer.lease), QueueId(answer.queue));
-        let offsets = answer.offset..answer.offset.saturating_add(answer.count.into());
-        let lane = self
-            .lanes
-            .get(queue)
-            .filter(|lane| !offsets.is_empty() && offsets.end <= lane.bounds.end);
-        let earlier = (self.generation.0..self.issued.start).contains(&id.0);
-        if !lane.is_some_and(|lane| {
-            earlier || self.issued.contains(&id.0) && lane.has_scanned(&offsets)
-        }) {
-            return Err(Error::UnknownReceipt);
+    /// Applies a consumer's answers to deliveries of this generation, in order, and returns the
+    /// place and the error of each that was refused.
+    pub fn answer(&mut self, answers: &[v1::Answer], now: Now) -> Vec<(u32, Error)> {
+        let (mut refusals, mut places) = (Vec::new(), 0..);
+        for answers in
+            answers.chunk_by(|one, next| (one.lease, one.queue) == (next.lease, next.queue))
+        {
+            let (id, queue) = (LeaseId(answers[0].lease), QueueId(answers[0].queue));
+            let answers = answers.iter().zip(&mut places);
+            let standing = match self.leases.get(&id) {
+                Some(lease) if lease.queue == queue && lease.deadline.is_some() => Standing::Live,
+                None if self.issued.contains(&id.0) => Standing::Ended,
+                None if (self.generation.0..self.issued.start).contains(&id.0) => {
+                    Standing::Inherited
+                }
+                _ => Standing::Unknown,
+            };
+            if standing == Standing::Unknown || self.lanes.get(queue).is_none() {
+                refusals.extend(answers.map(|(_, place)| (place, Error::UnknownReceipt)));
+                continue;
+            }
+            let apply = |lane: &mut Lane, hold: &mut Hold, context: Context<'_>| {
+                let refuse = |(answer, place)| {
+                    Some((place, lane.answer(hold, standing, answer, context).err()?))
+                };
+                refusals.extend(answers.filter_map(refuse));
+            };
+            match standing {
+                Standing::Live => _ = self.edit_lease(id, now, apply),
+                _ => self
+                    .lanes
+                    .edit(queue, now, |lane, context| apply(lane, &mut Hold::default(), context)),
+            }
         }
-        let live = self
-            .leases
-            .get(&id)
-            .is_some_and(|lease| lease.queue == queue && lease.deadline.is_some());
-
-        let setback = match Outcome::try_from(answer.outcome) {
-            Ok(Outcome::Ack) if live => {
-                let acked = self
-                    .edit_lease(id, now, |lane, hold, context| lane.ack(hold, offsets, context));
-                return acked.expect("it is live");
-            }
-            Ok(Outcome::Ack) => {
-                return self.lanes.edit(queue, now, |lane, context| {
-                    lane.ack(&mut Hold::default(), offsets, context)
-                });
-            }
-            Ok(Outcome::Nack) => {
-                Setback::Failed(answer.delay_ms.map(limits::check_retry_delay).transpose()?)
-            }
-            Ok(Outcome::Release) => Setback::Released,
-            Ok(Outcome::Reject) if live => Setback::Rejected,
-            Ok(Outcome::Reject) => return Err(Error::LeaseLost),
-            Err(unknown) => {
-                return Err(Error::InvalidArgument(format!("the outcome has an {unknown}")));
-            }
-        };
-        // Once its lease has ended a message is coming back anyway.
-        if live {
-            self.give_back(id, offsets, setback, now);
-        }
-        Ok(())
+        refusals
     }
 
     /// Makes a lease last `duration` from now.
@@ -322,7 +316,7 @@ impl Dispatcher {
         while let Some(&(_, id)) =
             self.deadlines.first().filter(|&&(deadline, _)| deadline <= now.instant)
         {
-            self.give_back(id, EVERYTHING, Setback::Failed(Some(Duration::ZERO)), now);
+            self.give_back(id, Offsets::EVERY, Setback::Failed(Some(Duration::ZERO)), now);
         }
         while let Some((_, queue)) =
             self.lanes.next_alarm().filter(|&(alarm, _)| alarm <= now.instant)

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use apogee_proto::batch;
+use apogee_proto::{batch, v1::Outcome};
 use apogee_storage::{Payload, Replay, StoredRun, TopicId};
 use prost::Message as _;
 
@@ -232,7 +232,7 @@ impl World {
         let Held { place: place @ (queue, offset), lease, .. } = self.held.remove(nth);
         let answer =
             v1::Answer { lease, queue, offset, count: 1, outcome: outcome.into(), delay_ms: None };
-        self.dispatcher.answer(&answer, self.now).unwrap();
+        assert_eq!(self.dispatcher.answer(&[answer], self.now), []);
         if outcome == Outcome::Ack {
             self.unlogged.push((place, self.unfinished.remove(&place).unwrap()));
             return;
@@ -300,19 +300,19 @@ impl World {
         match (self.random.u32(..1000), member, held) {
             (0..15, ..) => {
                 // One hot key, a few warm ones, and messages without any.
-                let keys: Vec<_> = (0..self.random.usize(1..60))
-                    .map(|_| self.random.u8(..16).saturating_sub(6))
+                let keys: Vec<_> = (0..self.random.usize(1..120))
+                    .map(|_| self.random.u8(..16).saturating_sub(4))
                     .collect();
                 self.send(
                     keys.into_iter()
-                        .map(|key| if key > 7 { String::new() } else { key.to_string() }),
+                        .map(|key| if key > 9 { String::new() } else { key.to_string() }),
                 );
             }
             (15..30, ..) if self.members.len() < 4 => self.join(),
             (30..34, Some(member), _) => self.leave(member),
             (34..36, ..) => self.restart(),
             (36..39, ..) => self.expire_leases(),
-            (39..60, ..) => self.pass_time(Duration::from_millis(15)),
+            (39..60, ..) => self.pass_time(Duration::from_millis(25)),
             (60..80, ..) => self.propose(Vec::new()),
             (80..110, ..) => self.bury(),
             (110..230, ..) => self.scan(),
@@ -394,7 +394,7 @@ fn a_stuck_key_is_remembered_by_one_offset_while_the_others_drain() {
 
     assert!(world.unfinished.len() > 1500 && world.unfinished.values().all(|&line| line == stuck));
     let progress = &world.dispatcher.lanes.get(QueueId(stuck.unwrap().0)).unwrap().progress;
-    assert!(progress.behind.len() == 1 && progress.passed.len() <= 65, "{progress:?}");
+    assert!(progress.behind.len() == 1 && progress.passed.ranges().count() <= 130, "{progress:?}");
 
     world.restart();
     world.drain(None);
@@ -416,7 +416,7 @@ fn an_ack_out_of_key_order_shares_the_fate_of_the_earlier_message() {
         count: 1,
         ..Default::default()
     };
-    world.dispatcher.answer(&early, world.now).unwrap();
+    assert_eq!(world.dispatcher.answer(&[early], world.now), []);
     world.answer(0, Outcome::Nack);
 
     // The model still counts both as unfinished, and insists on their order.

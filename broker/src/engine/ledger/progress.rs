@@ -8,16 +8,16 @@ use std::{collections::BTreeMap, ops::Range};
 
 use apogee_proto::v1::DeadReason;
 use apogee_storage::{QueueId, Timestamp};
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeMap;
 
 use crate::engine::{
-    Generation, OrderKey,
+    Generation, Offsets, OrderKey,
     record::{self, Advanced},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Progress {
-    pub passed: RangeSet<u64>,
+    pub passed: Offsets,
     pub behind: BTreeMap<OrderKey, u64>,
     /// Only of messages that are not `passed`, and never the default.
     pub retries: RangeMap<u64, Retry>,
@@ -53,13 +53,13 @@ impl Progress {
 
     /// Every message before this offset is finished.
     pub fn floor(&self) -> u64 {
-        let passed = self.passed.get(&0).map_or(0, |range| range.end);
+        let passed = self.passed.first_gap(0);
         self.behind.values().copied().fold(passed, u64::min)
     }
 
     pub fn is_finished(&self, offset: u64, key: Option<OrderKey>) -> bool {
         let behind = key.and_then(|key| self.behind.get(&key));
-        self.passed.contains(&offset) && behind.is_none_or(|&from| offset < from)
+        self.passed.contains(offset) && behind.is_none_or(|&from| offset < from)
     }
 
     pub fn retry(&self, offset: u64) -> Retry {
@@ -119,8 +119,10 @@ impl Progress {
             };
             // A purge may have passed them while this record was on its way.
             let offsets = retrying.offset..retrying.offset + retrying.count;
-            let unfinished: Vec<_> = self.passed.gaps(&offsets).collect();
-            unfinished.into_iter().for_each(|offsets| self.set_retry(offsets, retry));
+            self.passed
+                .gaps(offsets)
+                .into_iter()
+                .for_each(|offsets| self.set_retry(offsets, retry));
         }
         record::unpack(&advanced.passed).for_each(|offsets| self.pass(offsets));
         for behind in &advanced.behind {
@@ -139,8 +141,8 @@ impl Progress {
     /// The change that turns `earlier` into this.
     pub(super) fn since(&self, earlier: &Self) -> Delta {
         let mut delta = Delta::default();
-        earlier.passed.iter().for_each(|offsets| delta.passed.insert(offsets.clone(), false));
-        self.passed.iter().for_each(|offsets| delta.passed.insert(offsets.clone(), true));
+        earlier.passed.ranges().for_each(|offsets| delta.reopen(offsets));
+        self.passed.ranges().for_each(|offsets| delta.pass(offsets));
         delta.behind.extend(earlier.behind.keys().map(|&key| (key, None)));
         delta.behind.extend(self.behind.iter().map(|(&key, &from)| (key, Some(from))));
         delta
@@ -156,7 +158,8 @@ impl Progress {
 /// Changes to a [`Progress`] that are not yet logged. For each offset or key the last one counts.
 #[derive(Debug, Default)]
 pub struct Delta {
-    pub passed: RangeMap<u64, bool>,
+    passed: Offsets,
+    reopened: Offsets,
     pub behind: BTreeMap<OrderKey, Option<u64>>,
     pub retries: RangeMap<u64, Retry>,
     pub loans: BTreeMap<u64, Option<Loan>>,
@@ -164,8 +167,22 @@ pub struct Delta {
 }
 
 impl Delta {
+    pub fn pass(&mut self, offsets: Range<u64>) {
+        if !self.retries.is_empty() {
+            self.retries.remove(offsets.clone());
+        }
+        self.reopened.remove(offsets.clone());
+        self.passed.insert(offsets);
+    }
+
+    pub fn reopen(&mut self, offsets: Range<u64>) {
+        self.passed.remove(offsets.clone());
+        self.reopened.insert(offsets);
+    }
+
     pub fn is_empty(&self) -> bool {
         self.passed.is_empty()
+            && self.reopened.is_empty()
             && self.behind.is_empty()
             && self.retries.is_empty()
             && self.loans.is_empty()
@@ -173,10 +190,6 @@ impl Delta {
     }
 
     pub fn into_record(self, generation: Generation, queue: QueueId) -> record::Change {
-        let ranges = |wanted: bool| {
-            let matching = self.passed.iter().filter(|&(_, &passed)| passed == wanted);
-            record::pack(matching.map(|(offsets, _)| offsets.clone()))
-        };
         let retrying = |(offsets, retry): (&Range<u64>, &Retry)| record::Retrying {
             offset: offsets.start,
             count: offsets.end - offsets.start,
@@ -193,8 +206,8 @@ impl Delta {
         record::Change::Advanced(Advanced {
             generation: generation.0,
             queue: queue.0,
-            passed: ranges(true),
-            reopened: ranges(false),
+            passed: record::pack(self.passed.ranges()),
+            reopened: record::pack(self.reopened.ranges()),
             behind: self
                 .behind
                 .iter()
