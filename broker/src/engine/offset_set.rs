@@ -224,7 +224,10 @@ mod tests {
                 model.remove(edited);
             }
             assert!(offsets.ranges().eq(model.iter().cloned()));
-            assert_eq!(offsets.count(), model.iter().map(|range| range.end - range.start).sum());
+            assert_eq!(
+                offsets.count(),
+                model.iter().map(|range| range.end - range.start).sum::<u64>()
+            );
             assert_eq!(offsets.end(), model.last().map_or(0, |last| last.end));
             assert_eq!(offsets.contains(asked.start), model.contains(&asked.start));
             assert_eq!(

@@ -253,6 +253,15 @@ impl World {
         assert!(!self.dispatcher.handle_timeouts(self.now));
     }
 
+    /// Nobody answers for a while, so the cursor runs ahead and keys fall behind.
+    fn stall(&mut self) {
+        for _ in 0..40 {
+            self.members.clone().into_iter().for_each(|member| self.take(member));
+            self.pass_time(Duration::from_millis(10));
+            self.scan();
+        }
+    }
+
     fn expire_leases(&mut self) {
         self.now.instant += Duration::from_secs(2);
         assert_eq!(self.dispatcher.handle_timeouts(self.now), !self.held.is_empty());
@@ -312,7 +321,8 @@ impl World {
             (30..34, Some(member), _) => self.leave(member),
             (34..36, ..) => self.restart(),
             (36..39, ..) => self.expire_leases(),
-            (39..60, ..) => self.pass_time(Duration::from_millis(25)),
+            (39..42, Some(_), _) => self.stall(),
+            (42..60, ..) => self.pass_time(Duration::from_millis(25)),
             (60..80, ..) => self.propose(Vec::new()),
             (80..110, ..) => self.bury(),
             (110..230, ..) => self.scan(),
