@@ -71,6 +71,19 @@ fn a_member_leaves_two_minutes_after_its_last_heartbeat() {
 }
 
 #[test]
+fn a_member_that_came_before_its_topic_is_reminded_of_it_until_its_client_has_looked_it_up() {
+    let (mut rosters, start) = (Rosters::default(), Instant::now());
+    let missing = ["t".into()].into();
+    rosters.handle_heartbeat("g", Link(1), Heartbeat::default(), None, missing, start).unwrap();
+    rosters.take_notices();
+    let reminded = [(1, false), (2, true), (33, true), (37, true)].map(|(seconds, exists)| {
+        rosters.handle_tick(start + Duration::from_secs(seconds), |_| exists);
+        !rosters.take_notices().is_empty()
+    });
+    assert_eq!(reminded, [false, true, true, false]);
+}
+
+#[test]
 fn a_group_begins_at_a_first_message_that_is_under_a_day_old_or_younger_than_its_subscription() {
     let mut sequencer = sequencer(Ledger::default());
     sequencer.follow(NAME, None, []).unwrap();

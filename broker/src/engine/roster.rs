@@ -28,8 +28,9 @@ use super::{
 pub const SILENCE_MAX: Duration = Duration::from_mins(2);
 const MEMBERS_MAX: usize = 100_000;
 const TOPICS_PER_MEMBER_MAX: usize = 4096;
-/// A client looks up a new topic's queues in one rebalance, and takes its share in a later one.
-const NEW_TOPIC_REMINDERS: u8 = 3;
+/// Clients look for a missing topic every 30 s, and take their share of it only when they next
+/// rebalance. So once it exists they are told to, for this long or until they have.
+const REMINDING: Duration = Duration::from_secs(35);
 
 /// Names a client's connection. A later connection has a higher number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -100,7 +101,8 @@ struct Member {
     /// The most senior member of its cohort, or why it waits.
     cohort: Result<Link>,
     missing_topics: BTreeSet<String>,
-    reminders: u8,
+    /// Those that have come to exist, and when the reminders of each end.
+    new_topics: BTreeMap<String, Instant>,
 }
 
 impl Heartbeat {
@@ -176,6 +178,12 @@ impl Rosters {
             && member.heartbeat.topics.len() == heartbeat.topics.len()
             && member.barred == barred
         {
+            // A client raises a topic's version when its share changes.
+            let version =
+                |own: &Heartbeat, topic: &str| own.topics.get(topic).map(|own| own.version);
+            member
+                .new_topics
+                .retain(|topic, _| version(&member.heartbeat, topic) == version(&heartbeat, topic));
             (member.heartbeat, member.heard) = (heartbeat, now);
             member.missing_topics.extend(missing_topics);
             return member.cohort.clone().map(drop);
@@ -196,7 +204,7 @@ impl Rosters {
             barred,
             cohort: Ok(link),
             missing_topics,
-            reminders: 0,
+            new_topics: BTreeMap::new(),
         };
         let roster = self.groups.entry(group.into()).or_default();
         roster.members.insert(link, member);
@@ -214,11 +222,10 @@ impl Rosters {
         self.retain(|_, _, member| now < member.heard + SILENCE_MAX);
         for (group, roster) in &mut self.groups {
             for (&link, member) in &mut roster.members {
-                if member.missing_topics.extract_if(.., |topic| exists(topic)).count() > 0 {
-                    member.reminders = NEW_TOPIC_REMINDERS;
-                }
-                if member.reminders > 0 {
-                    member.reminders -= 1;
+                let found = member.missing_topics.extract_if(.., |topic| exists(topic));
+                member.new_topics.extend(found.map(|topic| (topic, now + REMINDING)));
+                member.new_topics.retain(|_, until| now < *until);
+                if !member.new_topics.is_empty() {
                     self.notices.push((link, Notice::Rebalance(group.clone())));
                 }
             }
