@@ -4,7 +4,7 @@
 //! same order. A request is open to more messages until it is sealed, and from then on its bytes
 //! and sequence number never change, which is what lets the broker store a repeat only once.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
 
 use apogee_proto::batch;
 use bytes::Bytes;
@@ -16,7 +16,9 @@ use crate::{Error, ErrorCode, Result, proto};
 /// As many as the broker remembers of one producer.
 const MAX_REQUESTS: usize = 1024;
 const MAX_BUFFERED_BYTES: usize = 32 << 20;
-const AUTOMATIC_BATCH_BYTES: usize = 1 << 20;
+/// An automatic batch takes at most half of the unconfirmed bytes, within these bounds. With two or
+/// more under way, one is on the network while another is synced.
+const AUTOMATIC_BATCH_BYTES: Range<usize> = 56 << 10..1 << 20;
 /// With this many requests unanswered, an open batch goes on filling until one is answered.
 const MAX_WRITTEN_BEFORE_FILLING: usize = 16;
 /// How far back a message looks for a batch to join.
@@ -179,7 +181,9 @@ impl Outbox {
         if !self.has_room(size_bytes) {
             return Ok(None);
         }
-        let limit_bytes = self.batch_limit_bytes(target).min(AUTOMATIC_BATCH_BYTES);
+        let half_bytes =
+            (self.buffered_bytes / 2).clamp(AUTOMATIC_BATCH_BYTES.start, AUTOMATIC_BATCH_BYTES.end);
+        let limit_bytes = self.batch_limit_bytes(target).min(half_bytes);
         let mut unwritten = (self.written..self.requests.len()).rev().take(SEARCH_DEPTH);
         let mut joined = unwritten.find(|&at| self.requests[at].precedes(target)).filter(|&at| {
             self.requests[at].sealed_at.is_none() && self.requests[at].wire.queue == target.queue
