@@ -2,30 +2,48 @@
 //!
 //! A client trusts its lock for a while without asking, even with its connection down. So a lock
 //! outlives both the connection and the broker: its holder is logged, and only renewals are not.
+//! Once its connection is gone it lasts no longer than that trust, so that others can take over.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use apogee_storage::QueueId;
 
 use super::{
     GroupId, Ledger, Result, Sequencer, SubscriptionId,
     ledger::{Subscription, SubscriptionName},
+    roster::Link,
 };
 
 const LEASE: Duration = Duration::from_mins(1);
-/// How long clients trust a lock, and so how long one from before a restart is honoured.
-const RESTART_GRACE: Duration = Duration::from_secs(30);
+/// Clients trust a lock for 30 s from the reply that grants it, which they await for 1 s.
+const TRUST: Duration = Duration::from_secs(32);
 
 #[derive(Debug)]
 pub struct QueueLocks {
     started: Instant,
-    /// When each lock ends that was granted since the start.
-    ends: foldhash::HashMap<(SubscriptionId, QueueId), Instant>,
+    /// The locks that were granted or renewed since the start.
+    grants: foldhash::HashMap<(SubscriptionId, QueueId), Grant>,
+}
+
+#[derive(Debug)]
+struct Grant {
+    renewed: Instant,
+    /// The connection that renewed it, while that is open.
+    link: Option<Link>,
+}
+
+impl Grant {
+    fn end(&self) -> Instant {
+        self.renewed + if self.link.is_some() { LEASE } else { TRUST }
+    }
 }
 
 impl QueueLocks {
     pub fn new(now: Instant) -> Self {
-        Self { started: now, ends: Default::default() }
+        Self { started: now, grants: Default::default() }
     }
 
     /// Grants or renews a lock, unless another client holds it.
@@ -35,6 +53,7 @@ impl QueueLocks {
         name: SubscriptionName<'_>,
         queue: u32,
         client: &str,
+        link: Link,
         now: Instant,
     ) -> Result<bool> {
         let queue = sequencer.ledger().topic_named(name.topic)?.check_queue(queue)?;
@@ -47,7 +66,7 @@ impl QueueLocks {
             }
             sequencer.hand_queue(id, queue, client);
         }
-        self.ends.insert((id, queue), now + LEASE);
+        self.grants.insert((id, queue), Grant { renewed: now, link: Some(link) });
         Ok(true)
     }
 
@@ -66,7 +85,7 @@ impl QueueLocks {
             return false;
         };
         sequencer.hand_queue(id, queue, "");
-        self.ends.remove(&(id, queue));
+        self.grants.remove(&(id, queue));
         true
     }
 
@@ -77,14 +96,18 @@ impl QueueLocks {
         })
     }
 
-    /// Forgets the locks that have run out.
-    pub fn handle_tick(&mut self, now: Instant) {
-        self.ends.retain(|_, end| now < *end);
+    pub fn handle_disconnect(&mut self, link: Link) {
+        let own = self.grants.values_mut().filter(|grant| grant.link == Some(link));
+        own.for_each(|grant| grant.link = None);
+    }
+
+    /// Forgets the locks that have run out, and returns their subscriptions.
+    pub fn take_expired(&mut self, now: Instant) -> BTreeSet<SubscriptionId> {
+        self.grants.extract_if(|_, grant| grant.end() <= now).map(|((id, _), _)| id).collect()
     }
 
     fn is_held(&self, subscription: &Subscription, queue: QueueId, now: Instant) -> bool {
-        let end = self.ends.get(&(subscription.id, queue)).copied();
-        subscription.holders.contains_key(&queue)
-            && now < end.unwrap_or(self.started + RESTART_GRACE)
+        let end = self.grants.get(&(subscription.id, queue)).map(Grant::end);
+        subscription.holders.contains_key(&queue) && now < end.unwrap_or(self.started + TRUST)
     }
 }

@@ -32,8 +32,8 @@ fn grants<const N: usize>(sequencer: &mut Sequencer, asks: [(&str, u64); N]) -> 
     let mut locks = QueueLocks::new(start);
     asks.map(|(client, seconds)| {
         let now = start + Duration::from_secs(seconds);
-        locks.handle_tick(now);
-        locks.lock(sequencer, NAME, 0, client, now).unwrap()
+        locks.take_expired(now);
+        locks.lock(sequencer, NAME, 0, client, Link(1), now).unwrap()
     })
 }
 
@@ -45,13 +45,30 @@ fn a_queue_lock_lasts_a_minute_from_its_last_renewal() {
 }
 
 #[test]
+fn a_lock_whose_connection_closed_lasts_only_as_long_as_clients_trust_one() {
+    let (mut sequencer, start) = (sequencer(Ledger::default()), Instant::now());
+    let at = |seconds| start + Duration::from_secs(seconds);
+    let mut locks = QueueLocks::new(start);
+    assert_eq!(locks.lock(&mut sequencer, NAME, 0, "a", Link(1), at(10)), Ok(true));
+    locks.handle_disconnect(Link(2));
+    assert_eq!(locks.lock(&mut sequencer, NAME, 0, "b", Link(3), at(50)), Ok(false));
+
+    assert_eq!(locks.lock(&mut sequencer, NAME, 0, "a", Link(1), at(50)), Ok(true));
+    locks.handle_disconnect(Link(1));
+    assert_eq!(locks.lock(&mut sequencer, NAME, 0, "b", Link(3), at(81)), Ok(false));
+    let subscription = sequencer.ledger().find_subscription(NAME).unwrap().id;
+    assert_eq!(locks.take_expired(at(82)), [subscription].into());
+    assert_eq!(locks.lock(&mut sequencer, NAME, 0, "b", Link(3), at(82)), Ok(true));
+}
+
+#[test]
 fn after_a_restart_a_lock_is_its_holders_alone_for_as_long_as_clients_trust_one() {
     let mut before = sequencer(Ledger::default());
     grants(&mut before, [("a", 0)]);
     let mut ledger = Ledger::default();
     ledger.restore(&before.ledger().snapshot().encode_to_vec()).unwrap();
     assert_eq!(grants(&mut sequencer(ledger.clone()), [("b", 0), ("a", 0)]), [false, true]);
-    assert_eq!(grants(&mut sequencer(ledger), [("b", 29), ("b", 30)]), [false, true]);
+    assert_eq!(grants(&mut sequencer(ledger), [("b", 31), ("b", 32)]), [false, true]);
 }
 
 #[test]

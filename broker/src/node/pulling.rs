@@ -90,10 +90,14 @@ impl Node {
         joined.map(drop)
     }
 
-    /// Takes a connection out of one group, or out of all.
+    /// Takes a connection out of one group, or out of all once it has closed.
     pub fn leave(&self, link: Link, group: Option<&str>) {
         self.log_commits();
-        self.pulling.lock().rosters.leave(link, group);
+        let mut pulling = self.pulling.lock();
+        pulling.rosters.leave(link, group);
+        if group.is_none() {
+            pulling.locks.handle_disconnect(link);
+        }
     }
 
     pub fn rosters<T>(&self, look: impl FnOnce(&Rosters) -> T) -> T {
@@ -110,7 +114,12 @@ impl Node {
         self.log_commits();
         let now = self.log.now().instant;
         let mut pulling = self.pulling.lock();
-        pulling.locks.handle_tick(now);
+        for id in pulling.locks.take_expired(now) {
+            let ledger = self.log.ledger();
+            if let Some(subscription) = ledger.subscription(id) {
+                pulling.rosters.rebalance(&ledger.group_of(subscription).name);
+            }
+        }
         pulling.rosters.handle_tick(now, |topic| self.log.ledger().find_topic(topic).is_some());
     }
 
@@ -192,7 +201,7 @@ impl Node {
         self.log.sequence(|sequencer| {
             let lock = |at: GroupQueue<'_>| {
                 rosters.interest(at.group, at.topic, link).is_ok()
-                    && locks.lock(sequencer, at.name(), at.queue, client, now) == Ok(true)
+                    && locks.lock(sequencer, at.name(), at.queue, client, link, now) == Ok(true)
             };
             Ok(queues.map(lock).collect())
         })
