@@ -100,6 +100,11 @@ impl Drop for Java {
 fn programs_written_for_rocketmq_run_unchanged() {
     let broker = Broker::start_with(&FLAGS);
     Java::start(broker.remoting_address(), &[], &[]).passes();
+    let log = broker.stderr();
+    for group in ["group-two-filters", "group-one-client-id"] {
+        let names_it = |line: &str| line.contains("gets no queues") && line.contains(group);
+        assert!(log.lines().any(names_it), "the log has no word of the conflict in {group}");
+    }
 }
 
 #[test]
@@ -181,6 +186,19 @@ fn group_info_shows_the_members_and_lag_of_java_consumers_and_why_one_waits() {
         wait_for("no members", || members(&subscription()).is_empty());
         assert_eq!(subscription()["lag"], 0);
     });
+    java.passes();
+}
+
+#[test]
+fn group_seek_moves_a_java_consumer_before_it_starts_and_while_it_runs() {
+    let broker = Broker::start_with(&FLAGS);
+    broker.cli(&["group", "add", "sought"]).succeeds();
+    let mut java = Java::start(broker.remoting_address(), &[], &["sought"]);
+    for _ in 0..2 {
+        java.serve("seek", |to| {
+            broker.cli(&["group", "seek", "sought", "sought", "--force", "--to", to[0]]).succeeds();
+        });
+    }
     java.passes();
 }
 

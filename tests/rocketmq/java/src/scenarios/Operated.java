@@ -1,5 +1,6 @@
 package scenarios;
 
+import static scenarios.Messages.bodies;
 import static scenarios.Messages.body;
 import static scenarios.Messages.message;
 import static scenarios.Messages.numbered;
@@ -28,10 +29,16 @@ import java.util.concurrent.atomic.AtomicInteger;
 final class Operated {
     static final Map<String, Scenario.Script> ALL =
             Map.of(
-                    "restart", Operated::restart,
-                    "crossing", Operated::crossing,
-                    "inspected", Operated::inspected,
-                    "advertised", Operated::advertised);
+                    "restart",
+                    Operated::restart,
+                    "crossing",
+                    Operated::crossing,
+                    "inspected",
+                    Operated::inspected,
+                    "sought",
+                    Operated::sought,
+                    "advertised",
+                    Operated::advertised);
 
     private Operated() {}
 
@@ -45,7 +52,7 @@ final class Operated {
         int handled = inbox.texts().size();
 
         AtomicInteger confirmed = new AtomicInteger(20);
-        AtomicInteger stopAt = new AtomicInteger(9000);
+        AtomicInteger stopAt = new AtomicInteger(Integer.MAX_VALUE);
         s.producer().setSendMsgTimeout(5000);
         Future<?> sending =
                 Executors.newSingleThreadExecutor()
@@ -68,7 +75,6 @@ final class Operated {
                                 });
         inbox.take(handled + 50);
         s.ask("restart");
-        s.expect("the producer was still sending", true, confirmed.get() < stopAt.get());
         stopAt.set(confirmed.get() + 100);
         Waiting.result(sending);
         inbox.awaitAll(numbered(0, confirmed.get()));
@@ -153,6 +159,18 @@ final class Operated {
         s.awaitCommitted(s.name, queues);
         reader.shutdown();
         s.ask("finished");
+    }
+
+    /** An operator moves a group before its first start, and again while it runs. */
+    private static void sought(Scenario s) throws Exception {
+        List<MessageQueue> queues = s.createTopic(1);
+        s.send(queues, List.of("old"));
+        s.ask("seek latest");
+        Inbox inbox = s.listen();
+        s.send(queues, List.of("new"));
+        s.expect("bodies before the new one", List.of(), inbox.before("new"));
+        s.ask("seek earliest");
+        s.expect("bodies", List.of("new", "old", "new"), bodies(inbox.take(3)));
     }
 
     /** The one address that the program was given is the only one that it is ever told. */

@@ -1,8 +1,10 @@
 package scenarios;
 
+import static scenarios.Messages.bodies;
 import static scenarios.Messages.body;
 import static scenarios.Messages.message;
 
+import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.exception.MQClientException;
 import org.apache.rocketmq.client.producer.LocalTransactionState;
 import org.apache.rocketmq.client.producer.SendResult;
@@ -23,10 +25,16 @@ import java.util.function.Function;
 final class Transactions {
     static final Map<String, Scenario.Script> ALL =
             Map.of(
-                    "transaction-decided", Transactions::decided,
-                    "transaction-checked", Transactions::checked,
-                    "transaction-orphaned", Transactions::orphaned,
-                    "transaction-decided-twice", Transactions::decidedTwice);
+                    "transaction-decided",
+                    Transactions::decided,
+                    "transaction-checked",
+                    Transactions::checked,
+                    "transaction-retried",
+                    Transactions::retried,
+                    "transaction-orphaned",
+                    Transactions::orphaned,
+                    "transaction-decided-twice",
+                    Transactions::decidedTwice);
 
     private static final LocalTransactionState COMMIT = LocalTransactionState.COMMIT_MESSAGE;
     private static final LocalTransactionState ROLLBACK = LocalTransactionState.ROLLBACK_MESSAGE;
@@ -121,6 +129,19 @@ final class Transactions {
                         " ", check.getTopic(), check.getTags(), check.getUserProperty("region")));
         s.same("a check names the transaction", sent.getMsgId(), check.getTransactionId());
         s.expect("a check is counted", true, check.getProperty("TRANSACTION_CHECK_TIMES") != null);
+    }
+
+    /** A retry carries the properties that hid the first copy. */
+    private static void retried(Scenario s) throws Exception {
+        s.createTopic(1);
+        Inbox inbox = new Inbox();
+        DefaultMQPushConsumer consumer = s.pushConsumer(s.name, s.name);
+        consumer.setMaxReconsumeTimes(1);
+        consumer.registerMessageListener(Retries.failing(inbox, Integer.MAX_VALUE));
+        consumer.start();
+        Sender.start(s, message -> UNKNOWN).send("committed", () -> COMMIT);
+        s.expect("dead letters", List.of("committed"), bodies(s.read("%DLQ%" + s.name, 1)));
+        s.expect("deliveries", 2, inbox.messages().size());
     }
 
     private static void orphaned(Scenario s) throws Exception {
