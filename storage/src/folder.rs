@@ -164,6 +164,10 @@ impl File {
         self.run("sync", |file| file.sync())
     }
 
+    pub fn prefetch(&self, range: Range<u64>) {
+        self.inner.prefetch(range);
+    }
+
     pub fn evict(&self, range: Range<u64>) {
         self.inner.evict(range);
     }

@@ -29,9 +29,9 @@ impl Default for Options {
         Options {
             segment_bytes: 1 << 30,
             flush: FlushMode::Sync,
-            tail_cache_bytes: 32 << 20,
+            tail_cache_bytes: 16 << 20,
             checkpoint_log_bytes: 64 << 20,
-            checkpoint_index_bytes: 8 << 20,
+            checkpoint_index_bytes: 4 << 20,
         }
     }
 }

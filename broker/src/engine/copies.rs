@@ -8,6 +8,8 @@ use super::{QueueKind, index, record::Event};
 
 /// A run is cut at about this size, so that reading one message never means checking many.
 const RUN_BYTES: usize = 64 << 10;
+/// Messages with tags or keys are often read without their neighbours.
+const INDEXED_RUN_BYTES: usize = 16 << 10;
 /// Timers fall due in any order, so each is read on its own.
 const TIMER_RUN_BYTES: usize = 4 << 10;
 
@@ -35,8 +37,10 @@ impl RunCutter {
 
     #[inline]
     pub fn add(&mut self, bytes: usize, traits: u16) {
+        let run_bytes =
+            if traits == 0 { self.run_bytes } else { self.run_bytes.min(INDEXED_RUN_BYTES) };
         match self.cuts.last_mut() {
-            Some(cut) if cut.bytes + bytes <= self.run_bytes => {
+            Some(cut) if cut.bytes + bytes <= run_bytes => {
                 *cut = Cut {
                     bytes: cut.bytes + bytes,
                     count: cut.count + 1,

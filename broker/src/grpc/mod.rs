@@ -21,7 +21,7 @@ use tonic::{
 use crate::{engine, node::Node};
 
 /// A stream of sends can fill only its own window, so acks on the same connection still flow.
-const STREAM_WINDOW_BYTES: u32 = 8 << 20;
+const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
 const FRAME_BYTES: u32 = 1 << 20;
 const UNARY_BYTES_MAX: usize = 512 << 20;

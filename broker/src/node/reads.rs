@@ -6,6 +6,7 @@ use std::ops::{ControlFlow, Range};
 
 use apogee_proto::v1;
 use apogee_storage::{Posting, QueueId, Store, Timestamp, TopicId};
+use bytes::Bytes;
 
 use super::log::Log;
 use crate::engine::{
@@ -16,6 +17,8 @@ use crate::engine::{
     record::Event,
 };
 
+/// Scattered messages bring whole runs along. One load reads at most this many times its room.
+const SCATTER_MAX: usize = 16;
 /// How much one step of a SQL scan reads.
 const SQL_STEP_BYTES: usize = 4 << 20;
 
@@ -103,10 +106,17 @@ pub fn load(
     room: &mut Room,
     freshness: Freshness,
 ) -> Result<Excerpt> {
-    // Scattered messages bring whole runs along, which are only mapped, so allow for some.
-    let read_bytes = room.bytes.saturating_mul(if wanted.len() > 1 { 64 } else { 1 });
+    let read_bytes = room.bytes.saturating_mul(if wanted.len() > 1 { SCATTER_MAX } else { 1 });
     let ranges: Vec<_> = wanted.iter().map(|portion| portion.offsets.clone()).collect();
-    Ok(excerpt(&store.read(topic, queue, &ranges, read_bytes.max(1))?, wanted, room, freshness))
+    let stored = store.read(topic, queue, &ranges, read_bytes.max(1))?;
+    let mut excerpt = excerpt(&stored, wanted, room, freshness);
+    // A slice keeps its whole run in memory for as long as a slow client leaves it unread.
+    if excerpt.bytes * SCATTER_MAX
+        < stored.iter().map(|stored| stored.run.bytes.len()).sum::<usize>() * 2
+    {
+        excerpt.runs.iter_mut().for_each(|run| run.batch = Bytes::copy_from_slice(&run.batch));
+    }
+    Ok(excerpt)
 }
 
 /// Loads messages in the order given, expired or not, until `room` is used up.

@@ -429,6 +429,8 @@ impl DiskFile for FaultyFile {
         Ok(())
     }
 
+    fn prefetch(&self, _: Range<u64>) {}
+
     fn evict(&self, _: Range<u64>) {}
 
     fn map(&self, _: Access) -> io::Result<Arc<dyn Mapping>> {

@@ -206,6 +206,10 @@ impl DiskFile for OpenFile {
         self.file.sync_data()
     }
 
+    fn prefetch(&self, range: Range<u64>) {
+        system::prefetch(&self.file, range);
+    }
+
     fn evict(&self, range: Range<u64>) {
         system::evict(&self.file, range);
     }

@@ -59,6 +59,8 @@ pub trait DiskFile: Debug + Send + Sync {
     /// Makes the bytes and the length durable. After a failure, what was unsynced may be lost for
     /// good even though a later sync succeeds.
     fn sync(&self) -> io::Result<()>;
+    /// Starts to fetch a range without waiting for it.
+    fn prefetch(&self, range: Range<u64>);
     /// Hints that the page cache can drop what is synced and unmapped in a range.
     fn evict(&self, range: Range<u64>);
     /// Maps the file for reading. The mapping outlives this handle and holds no descriptor.

@@ -41,9 +41,17 @@ mod imp {
         }
     }
 
+    pub fn prefetch(file: &File, range: Range<u64>) {
+        hint(file, range, rustix::fs::Advice::WillNeed);
+    }
+
     pub fn evict(file: &File, range: Range<u64>) {
+        hint(file, range, rustix::fs::Advice::DontNeed);
+    }
+
+    fn hint(file: &File, range: Range<u64>, advice: rustix::fs::Advice) {
         if let Some(length) = NonZero::new(range.end - range.start) {
-            let _ = fadvise(file, range.start, Some(length), rustix::fs::Advice::DontNeed);
+            let _ = fadvise(file, range.start, Some(length), advice);
         }
     }
 
@@ -93,6 +101,8 @@ mod imp {
         let length = file.metadata()?.len();
         Ok((position < length).then_some(position..length))
     }
+
+    pub fn prefetch(_: &File, _: Range<u64>) {}
 
     pub fn evict(_: &File, _: Range<u64>) {}
 

@@ -1,8 +1,8 @@
 //! Reading the log through mappings, without a copy.
 //!
 //! Bytes are loaded before they are handed out, so a failing disk is an error and not a signal.
-//! A region that is read densely, by one reader or by many, is fetched in megabytes; any other
-//! read fetches only its own pages. Mappings are let go after a fixed amount of reading, which
+//! A region that is read densely, by one reader or by many, is fetched in megabytes. Any other
+//! read copies its own bytes, as mapping a few pages costs more than that. Mappings are let go after a fixed amount of reading, which
 //! bounds their number, their page tables and the resident set.
 //!
 //! Drawing fresh memory for the page cache costs several times more than reading a fast device. So
@@ -10,6 +10,7 @@
 //! That happens once: a region that is wanted a second time stays cached.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use foldhash::HashMap;
@@ -33,6 +34,8 @@ const FINISHED_BYTES: u64 = REGION_BYTES / 8 * 7;
 const MAPPED_REGIONS_MAX: usize = 32;
 /// A run this large is remembered as checked, since it may be read again for other messages.
 const CHECKED_BYTES_MIN: u64 = 8 << 10;
+/// Only for this long, as its pages may be evicted and must then be loaded and checked again.
+const CHECKED_TIME: Duration = Duration::from_millis(200);
 const FRONTIERS_MAX: usize = 4096;
 
 /// A segment, and a position in it divided by `REGION_BYTES`.
@@ -55,9 +58,10 @@ struct Round {
 
 #[derive(Debug, Default)]
 struct State {
-    mappings: HashMap<(SegmentId, Access), Arc<dyn Mapping>>,
-    /// The large runs that have passed their check through `mappings`, by segment and position.
+    mappings: HashMap<SegmentId, Arc<dyn Mapping>>,
+    /// The large runs of mapped segments that have just passed their check, by segment and position.
     checked: HashMap<(SegmentId, u64), Bytes>,
+    checked_since: Option<Instant>,
     present: Round,
     previous: Round,
     /// The last region of each segment that was read through.
@@ -69,7 +73,7 @@ impl State {
         [&self.present, &self.previous].iter().filter_map(|round| round.demand.get(&region)).sum()
     }
 
-    fn choose_access(&mut self, span: Place) -> Access {
+    fn is_dense_with(&mut self, span: Place) -> bool {
         let (segment, first) = (span.segment, span.start / REGION_BYTES);
         let mut nearby = self.demand((segment, first.wrapping_sub(1)));
         for number in first..span.end.div_ceil(REGION_BYTES) {
@@ -87,7 +91,7 @@ impl State {
                 self.present.finished.push(region);
             }
         }
-        if nearby >= DENSE_BYTES { Access::Sequential } else { Access::Sparse }
+        nearby >= DENSE_BYTES
     }
 }
 
@@ -103,7 +107,11 @@ impl Reader {
         crcs: impl Iterator<Item = u32>,
     ) -> Result<Vec<Bytes>> {
         let is_large = |place: &Place| place.end - place.start >= CHECKED_BYTES_MIN;
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        if state.checked_since.is_none_or(|since| since.elapsed() >= CHECKED_TIME) {
+            state.checked.clear();
+            state.checked_since = Some(Instant::now());
+        }
         let recall = |place: &Place| {
             is_large(place).then(|| state.checked.get(&(place.segment, place.start)).cloned())?
         };
@@ -126,34 +134,56 @@ impl Reader {
             }
             found.push(bytes);
         }
-        self.state.lock().checked.extend(checked);
+        let mut state = self.state.lock();
+        checked.retain(|((segment, _), _)| state.mappings.contains_key(segment));
+        state.checked.extend(checked);
         Ok(found)
     }
 
     fn read(&self, places: &[Place]) -> Result<Vec<Bytes>> {
-        let near = |one: &Place, next: &Place| {
-            one.segment == next.segment && (one.end..=one.end + GAP_BYTES_MAX).contains(&next.start)
-        };
-        // Everything is requested before anything is waited for, so the device works in parallel.
+        let mut found = Vec::with_capacity(places.len());
+        for places in places.chunk_by(|one, next| one.segment == next.segment) {
+            self.read_segment(places, &mut found)?;
+        }
+        Ok(found)
+    }
+
+    fn read_segment(&self, places: &[Place], found: &mut Vec<Bytes>) -> Result<()> {
+        let name = places[0].segment.name();
+        let near =
+            |one: &Place, next: &Place| (one.end..=one.end + GAP_BYTES_MAX).contains(&next.start);
         let mut spans = Vec::new();
         for neighbours in places.chunk_by(near) {
             let span = Place { end: neighbours[neighbours.len() - 1].end, ..neighbours[0] };
             spans.push((self.begin(span)?, span, neighbours));
         }
-        let mut found = Vec::with_capacity(places.len());
+        // Everything is requested before anything is waited for, so the device works in parallel.
+        let mut sparse = spans.iter().filter(|(mapping, ..)| mapping.is_none()).peekable();
+        let file = sparse.peek().map(|_| self.folder.open(&name)).transpose()?;
+        sparse
+            .zip(file.iter().cycle())
+            .for_each(|((_, span, _), file)| file.prefetch(span.range()));
+
         for (mapping, span, neighbours) in spans {
-            let bytes = mapping.load(span.range()).and_then(|()| mapping.view(span.range()));
-            let bytes = bytes.map_err(|cause| {
-                StoreError::io("read", self.folder.path(&span.segment.name()), cause)
-            })?;
+            let bytes = if let Some(mapping) = mapping {
+                let bytes = mapping.load(span.range()).and_then(|()| mapping.view(span.range()));
+                bytes.map_err(|cause| StoreError::io("read", self.folder.path(&name), cause))?
+            } else {
+                let mut bytes = vec![0; (span.end - span.start) as usize];
+                file.as_ref()
+                    .expect("it is open for the sparse spans")
+                    .read(span.start, &mut bytes)?;
+                bytes.into()
+            };
             found.extend(neighbours.iter().map(|place| {
                 bytes.slice((place.start - span.start) as usize..(place.end - span.start) as usize)
             }));
         }
-        Ok(found)
+        Ok(())
     }
 
-    fn begin(&self, span: Place) -> Result<Arc<dyn Mapping>> {
+    /// Counts the demand for `span`, and returns its mapping if its region is read densely.
+    fn begin(&self, span: Place) -> Result<Option<Arc<dyn Mapping>>> {
         let mut state = self.state.lock();
         let (mut retired, mut finished) = Default::default();
         if state.present.demand.len() >= MAPPED_REGIONS_MAX {
@@ -161,8 +191,8 @@ impl Reader {
             let ended = std::mem::take(&mut state.present);
             finished = std::mem::replace(&mut state.previous, ended).finished;
         }
-        let access = state.choose_access(span);
-        let known = state.mappings.get(&(span.segment, access)).cloned();
+        let dense = state.is_dense_with(span);
+        let known = state.mappings.get(&span.segment).cloned();
         drop(state);
         drop(retired);
         for regions in finished.chunk_by(|one, next| *next == (one.0, one.1 + 1)) {
@@ -171,19 +201,13 @@ impl Reader {
             file.evict(start..start + regions.len() as u64 * REGION_BYTES);
         }
 
-        let mapping = match known {
-            Some(mapping) => mapping,
-            None => {
-                let file = self.folder.open(&span.segment.name())?;
-                let mapping = file.run("map", |file| file.map(access))?;
-                self.state.lock().mappings.insert((span.segment, access), mapping.clone());
-                mapping
-            }
-        };
-        if access == Access::Sparse {
-            mapping.prefetch(span.range());
+        if !dense || known.is_some() {
+            return Ok(known.filter(|_| dense));
         }
-        Ok(mapping)
+        let file = self.folder.open(&span.segment.name())?;
+        let mapping = file.run("map", |file| file.map(Access::Sequential))?;
+        self.state.lock().mappings.insert(span.segment, mapping.clone());
+        Ok(Some(mapping))
     }
 }
 
@@ -201,11 +225,8 @@ mod tests {
             let starts = (0..512 << 20).step_by(step);
             let spans = starts.map(|start| Place { segment, start, end: start + length });
             let is_sequential = |span: &Place| {
-                let mapping = reader.begin(*span).unwrap();
-                let state = reader.state.lock();
-                assert!(state.present.demand.len() <= MAPPED_REGIONS_MAX);
-                let sequential = state.mappings.get(&(segment, Access::Sequential));
-                sequential.is_some_and(|sequential| Arc::ptr_eq(sequential, &mapping))
+                assert!(reader.state.lock().present.demand.len() <= MAPPED_REGIONS_MAX);
+                reader.begin(*span).unwrap().is_some()
             };
             spans.filter(is_sequential).count()
         };
