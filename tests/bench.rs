@@ -30,7 +30,10 @@ fn every_other_workload_runs_and_leaves_nothing_behind() {
     for (arguments, expected) in [
         ("keyed --keys 20 --handler 1ms", &["keyed"][..]),
         ("drain-keyed --keys 20", &["drain-keyed"]),
-        ("stuck-key --backlog 5000 --handler 0s", &["stuck-key-baseline", "stuck-key"]),
+        (
+            "stuck-key --backlog 5000 --handler 0s",
+            &["stuck-key-warm-up", "stuck-key-baseline", "stuck-key"],
+        ),
         ("tag", &["tag-baseline", "tag"]),
         ("sql", &["sql"]),
         ("timers --backlog 5000", &["timers-fill", "timers"]),

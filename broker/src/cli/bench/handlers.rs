@@ -31,8 +31,11 @@ pub async fn keyed(rig: &mut Rig<'_>) -> Result<()> {
 
 pub async fn stuck_key(rig: &mut Rig<'_>) -> Result<()> {
     let stuck = rig.args.backlog.unwrap_or(DEFAULT_STUCK_MESSAGES);
-    // Both are stored first, so that the broker's memory differs only by what the stuck key costs.
-    let (blocked, free) = (backlog(rig, stuck).await?, backlog(rig, 0).await?);
+    // All are stored first, and the warm-up lets the broker give back what storing them took. So
+    // its memory in the last two differs only by what the stuck key costs.
+    let blocked = backlog(rig, stuck).await?;
+    let (warm_up, free) = (backlog(rig, 0).await?, backlog(rig, 0).await?);
+    work_off(rig, "stuck-key-warm-up", &warm_up, 0).await?;
     work_off(rig, "stuck-key-baseline", &free, 0).await?;
     work_off(rig, "stuck-key", &blocked, stuck).await
 }
