@@ -89,7 +89,10 @@ impl Drop for Java {
         if thread::panicking() {
             let log = self.home.path().join("logs/rocketmqlogs/rocketmq_client.log");
             let log = fs::read_to_string(log).unwrap_or_default();
-            let notable = |line: &&str| !line.starts_with('\t') && !line.contains("RouteInfo");
+            let notable = |line: &&str| {
+                ["WARN", "ERROR", "Exception: "].iter().any(|word| line.contains(word))
+                    && !line.contains("RouteInfo")
+            };
             let lines: Vec<_> = log.lines().filter(notable).take(200).collect();
             eprintln!("--- log of the client\n{}", lines.join("\n"));
         }
@@ -100,11 +103,7 @@ impl Drop for Java {
 fn programs_written_for_rocketmq_run_unchanged() {
     let broker = Broker::start_with(&FLAGS);
     Java::start(broker.remoting_address(), &[], &[]).passes();
-    let log = broker.stderr();
-    for group in ["group-two-filters", "group-one-client-id"] {
-        let names_it = |line: &str| line.contains("gets no queues") && line.contains(group);
-        assert!(log.lines().any(names_it), "the log has no word of the conflict in {group}");
-    }
+    assert!(broker.stderr().contains(r#"gets no queues: group "group-two-filters""#));
 }
 
 #[test]

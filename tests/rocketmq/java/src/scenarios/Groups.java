@@ -47,6 +47,20 @@ final class Groups {
                 .toList();
     }
 
+    /** A member that waits is given the reason in place of the list of members, and logs it. */
+    private static void awaitTold(DefaultMQPushConsumer member, String topic, String... phrases)
+            throws Exception {
+        var client = member.getDefaultMQPushConsumerImpl().getmQClientFactory();
+        await(
+                "a reason with " + List.of(phrases),
+                () -> {
+                    String told =
+                            String.valueOf(
+                                    client.findConsumerIdList(topic, member.getConsumerGroup()));
+                    return Stream.of(phrases).allMatch(told::contains);
+                });
+    }
+
     /** A rolling deploy changes the filter from A to B. */
     private static void twoFilters(Scenario s) throws Exception {
         List<MessageQueue> queues = s.createTopic(QUEUES);
@@ -63,6 +77,7 @@ final class Groups {
                 QUEUES,
                 () -> Scenario.assigned(old, s.name).size());
         if (s.onApogee) {
+            awaitTold(next, s.name, "the tags \"A\"", "the tags \"B\"");
             sendTagged(s, queues, "A");
             oldInbox.awaitAll(numbered(0, QUEUES));
         }
@@ -124,6 +139,7 @@ final class Groups {
                 List.of(1L, 1L, 1L, 1L),
                 () -> readers(s.name, first, twin));
         if (s.onApogee) {
+            awaitTold(first, s.name, "client id \"" + first.buildMQClientId());
             s.send(queues, numbered(0, 8));
             twinInbox.awaitAll(numbered(0, 8));
         }

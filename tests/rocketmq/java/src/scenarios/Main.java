@@ -58,6 +58,10 @@ public final class Main {
             System.exit(2);
         }
 
+        // Forty clients that all load their classes at once time each other out.
+        if (!new Scenario("warm-up", onApogee).passes(Scenario::producer)) {
+            Runtime.getRuntime().halt(1);
+        }
         ExecutorService threads = Executors.newCachedThreadPool();
         List<Callable<Boolean>> runs = new ArrayList<>();
         for (String name : names) {

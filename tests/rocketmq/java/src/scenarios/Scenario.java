@@ -154,13 +154,16 @@ final class Scenario {
         shutdowns.push(shutdown);
     }
 
-    <P extends DefaultMQProducer> P start(P unstarted) throws MQClientException {
+    <P extends DefaultMQProducer> P start(P unstarted) throws Exception {
         own(unstarted, DefaultMQProducer::shutdown).setSendMsgTimeout(TIMEOUT_MS);
         unstarted.start();
+        // On a busy machine a first call can miss the client's fixed 3 s for connecting.
+        var inner = unstarted.getDefaultMQProducerImpl();
+        eventually("a connection", () -> inner.fetchPublishMessageQueues(TEMPLATE_TOPIC));
         return unstarted;
     }
 
-    DefaultMQProducer producer() throws MQClientException {
+    DefaultMQProducer producer() throws Exception {
         if (producer == null) {
             producer = start(new DefaultMQProducer(name + "-producer"));
         }

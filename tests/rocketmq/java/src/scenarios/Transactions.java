@@ -45,7 +45,7 @@ final class Transactions {
     /** Sends messages whose local transaction is given with each, and answers checks. */
     private record Sender(TransactionMQProducer producer, String topic) {
         static Sender start(Scenario s, Function<MessageExt, LocalTransactionState> check)
-                throws MQClientException {
+                throws Exception {
             TransactionMQProducer producer = new TransactionMQProducer(s.name);
             // Checks go to producers that have sent a heartbeat.
             producer.setHeartbeatBrokerInterval(1000);
