@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
 use super::Place;
@@ -36,7 +36,7 @@ const MAPPED_REGIONS_MAX: usize = 32;
 const CHECKED_BYTES_MIN: u64 = 8 << 10;
 /// Only for this long, as its pages may be evicted and must then be loaded and checked again.
 const CHECKED_TIME: Duration = Duration::from_millis(200);
-const FRONTIERS_MAX: usize = 4096;
+const READ_THROUGH_MAX: usize = 1 << 16;
 
 /// A segment, and a position in it divided by `REGION_BYTES`.
 type Region = (SegmentId, u64);
@@ -64,8 +64,8 @@ struct State {
     checked_since: Option<Instant>,
     present: Round,
     previous: Round,
-    /// The last region of each segment that was read through.
-    frontiers: HashMap<SegmentId, u64>,
+    /// The regions that have been read through, up to a bound at which they are all forgotten.
+    read_through: HashSet<Region>,
 }
 
 impl State {
@@ -83,12 +83,13 @@ impl State {
             *self.present.demand.entry(region).or_default() += (end - start).max(GAP_BYTES_MAX);
             let demand = self.demand(region);
             nearby += demand;
-            if demand >= FINISHED_BYTES && self.frontiers.get(&segment) < Some(&number) {
-                if self.frontiers.len() >= FRONTIERS_MAX {
-                    self.frontiers.clear();
+            if demand >= FINISHED_BYTES {
+                if self.read_through.len() >= READ_THROUGH_MAX {
+                    self.read_through.clear();
                 }
-                self.frontiers.insert(segment, number);
-                self.present.finished.push(region);
+                if self.read_through.insert(region) {
+                    self.present.finished.push(region);
+                }
             }
         }
         nearby >= DENSE_BYTES
@@ -185,7 +186,7 @@ impl Reader {
     /// Counts the demand for `span`, and returns its mapping if its region is read densely.
     fn begin(&self, span: Place) -> Result<Option<Arc<dyn Mapping>>> {
         let mut state = self.state.lock();
-        let (mut retired, mut finished) = Default::default();
+        let (mut retired, mut finished) = (Default::default(), Vec::new());
         if state.present.demand.len() >= MAPPED_REGIONS_MAX {
             retired = (std::mem::take(&mut state.mappings), std::mem::take(&mut state.checked));
             let ended = std::mem::take(&mut state.present);
@@ -195,6 +196,7 @@ impl Reader {
         let known = state.mappings.get(&span.segment).cloned();
         drop(state);
         drop(retired);
+        finished.sort_unstable_by_key(|&(_, number): &Region| number);
         for regions in finished.chunk_by(|one, next| *next == (one.0, one.1 + 1)) {
             let (segment, start) = (regions[0].0, regions[0].1 * REGION_BYTES);
             let file = self.folder.open(&segment.name())?;
