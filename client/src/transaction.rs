@@ -22,7 +22,7 @@ use crate::{
 
 const MAX_DECISIONS_PER_CALL: usize = 1024;
 /// Decisions that come while this many calls are under way share the next one.
-const MAX_DECIDE_CALLS: usize = 2;
+const MAX_DECIDE_CALLS: usize = 4;
 const MAX_RUNNING_CHECKS: usize = 64;
 
 /// What became of the local transaction that a message belongs to.
@@ -246,14 +246,13 @@ impl Decider {
             Verdict::Unknown => return Ok(()),
         };
         let (reply, answer) = oneshot::channel();
-        let decided = time::timeout(self.timeout, async {
-            let queued = (proto::Decision { transaction, verdict }, reply);
-            self.queue.send(queued).await.map_err(|_| Error::Closed)?;
-            answer
-                .await
-                .map_err(|_| Error::OutcomeUnknown("the client's runtime stopped".into()))?
-        });
-        decided.await.unwrap_or_else(|_| Err(Error::no_answer()))
+        let queued = (proto::Decision { transaction, verdict }, reply);
+        // A call ends within the timeout, so only the wait for room needs one of its own.
+        if let Err(mpsc::error::TrySendError::Full(queued)) = self.queue.try_send(queued) {
+            let sent = time::timeout(self.timeout, self.queue.send(queued)).await;
+            sent.map_err(|_| Error::no_answer())?.map_err(|_| Error::Closed)?;
+        }
+        answer.await.map_err(|_| Error::OutcomeUnknown("the client's runtime stopped".into()))?
     }
 
     async fn call(connection: Arc<Connection>, queued: Vec<Queued>) {

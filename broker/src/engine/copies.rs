@@ -2,7 +2,11 @@
 
 use apogee_proto::{MessageView, batch, message_id, v1};
 use apogee_storage::{MessageNumber, QueueId, Run};
-use prost::{Message as _, encoding::string};
+use bytes::BufMut;
+use prost::{
+    Message as _,
+    encoding::{WireType, encode_key},
+};
 
 use super::{QueueKind, index, record::Event};
 
@@ -14,6 +18,8 @@ const INDEXED_RUN_BYTES: usize = 16 << 10;
 const TIMER_RUN_BYTES: usize = 4 << 10;
 
 const ID_FIELD: u32 = 2;
+/// Its key, its length and the digits of a message number.
+const ID_FIELD_BYTES_MAX: usize = 22;
 
 /// Finds where to cut a stream of one queue's messages into runs.
 #[derive(Debug)]
@@ -76,12 +82,18 @@ impl Copies {
 
     /// Adds a message that was held in `queue` to the queue it was bound for. It keeps its id.
     pub fn release(&mut self, queue: QueueId, number: MessageNumber, message: &MessageView<'_>) {
-        let mut id = Vec::new();
+        let mut field = [0; ID_FIELD_BYTES_MAX];
+        let mut rest = &mut field[..];
         if message.id.is_empty() {
-            string::encode(ID_FIELD, &number.to_string(), &mut id);
+            let mut digits = itoa::Buffer::new();
+            let digits = digits.format(number.0);
+            encode_key(ID_FIELD, WireType::LengthDelimited, &mut rest);
+            rest.put_u8(digits.len() as u8);
+            rest.put_slice(digits.as_bytes());
         }
+        let id_bytes = ID_FIELD_BYTES_MAX - rest.len();
         let traits = index::traits_of(message) | index::INDEXED;
-        self.push(QueueKind::destination(queue), &[message.encoded(), &id], traits);
+        self.push(QueueKind::destination(queue), &[message.encoded(), &field[..id_bytes]], traits);
     }
 
     /// Adds a dead letter. It keeps its id, and does not expire where it lies.

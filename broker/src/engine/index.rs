@@ -39,8 +39,9 @@ pub fn order_key(message: &MessageView<'_>) -> Option<OrderKey> {
     Some(OrderKey::new(xxh3_64(key.as_bytes())).unwrap_or(OrderKey::MIN))
 }
 
+/// A copy's id is mostly its original's number. Those rise, and so are cheaper to file than hashes.
 pub fn id_key(id: &str) -> u64 {
-    HASHED | xxh3_64_with_seed(id.as_bytes(), 1)
+    HASHED | id.parse().unwrap_or_else(|_| xxh3_64_with_seed(id.as_bytes(), 1))
 }
 
 pub fn lookup_key(key: &str) -> u64 {
