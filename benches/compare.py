@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs the same workloads on Apogee, NATS, RabbitMQ and Kafka. See docs/benchmarks.md."""
+"""Runs the same workloads on Apogee and its peers. See docs/benchmarks.md."""
 
 import argparse
 import os
@@ -7,17 +7,14 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from comparison import apogee, install, kafka, nats, rabbitmq, report
+from comparison import apogee, install, kafka, nats, rabbitmq, report, rocketmq, rocketmq_server
 from comparison.model import BenchmarkError, Plan, Row
 
-BROKERS: dict[str, Callable[[Plan], Iterator[Row]]] = {
-    "apogee": apogee.run,
-    "nats": nats.run,
-    "rabbitmq": rabbitmq.run,
-    "kafka": kafka.run,
-}
+BROKERS = ("apogee", "nats", "rabbitmq", "kafka", "rocketmq", "apogee-remoting")
+WORKLOADS = list(apogee.COUNTS | rocketmq.COUNTS)
 
 
 def some_of(known: Sequence[str]) -> Callable[[str], list[str]]:
@@ -35,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apogee-benches"
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
-    for flag, known in (("--brokers", list(BROKERS)), ("--workloads", apogee.WORKLOADS)):
+    for flag, known in (("--brokers", BROKERS), ("--workloads", WORKLOADS)):
         option(flag, type=some_of(known), default=known, metavar="A,B", help=", ".join(known))
     option("--repeat", type=int, default=1, metavar="N", help="run N rounds and print medians")
     option("--scale", type=float, default=1, help="multiply message counts; 0.02 is a smoke test")
@@ -51,23 +48,39 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def prepare(
+    name: str, cache: Path, binary: Path | None
+) -> tuple[Path, Callable[[Plan], Iterator[Row]]]:
+    """Installs what a broker's turn needs. Returns its home, and what runs it."""
+    match name:
+        case "apogee":
+            return binary or install.apogee(), apogee.run
+        case "nats":
+            return install.nats(cache), nats.run
+        case "rabbitmq":
+            return install.rabbitmq(cache), rabbitmq.run
+        case "kafka":
+            return install.kafka(cache), kafka.run
+        case "rocketmq":
+            return rocketmq_server.install(cache), rocketmq.run
+        case _:
+            run = partial(rocketmq.run_on_apogee, binary or install.apogee())
+            return rocketmq_server.install(cache), run
+
+
 def measure(arguments: argparse.Namespace) -> Iterator[Row]:
     cache: Path = arguments.cache.resolve()
     data: Path = (arguments.data or cache).resolve()
     cache.mkdir(parents=True, exist_ok=True)
     data.mkdir(parents=True, exist_ok=True)
     # Installing comes first, so that no compiler runs between two measurements.
-    homes = {
-        name: arguments.apogee.resolve()
-        if name == "apogee" and arguments.apogee
-        else install.INSTALLERS[name](cache)
-        for name in arguments.brokers
-    }
+    binary = arguments.apogee and arguments.apogee.resolve()
+    turns = {name: prepare(name, cache, binary) for name in arguments.brokers}
     for _ in range(arguments.repeat):
-        for name, home in homes.items():
+        for name, (home, run) in turns.items():
             with tempfile.TemporaryDirectory(prefix=f"data-{name}-", dir=data) as folder:
                 plan = Plan(home, Path(folder), arguments.workloads, arguments.scale)
-                for row in BROKERS[name](plan):
+                for row in run(plan):
                     print(report.progress(row), file=sys.stderr)
                     yield row
             # One broker's deleted files must not be the next one's disk traffic.

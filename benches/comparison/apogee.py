@@ -36,7 +36,6 @@ COUNTS = {
     "timers": 50_000,
     "transactions": 200_000,
 }
-WORKLOADS = list(COUNTS)
 # What waits in the broker besides the messages that are timed.
 BACKLOGS = {"stuck-key": 1_000_000, "timers": 10_000_000}
 VARIANTS = {"async": ["bulk"], "keyed-empty": ["keyed", "--handler=0s"]}
@@ -54,7 +53,7 @@ def run(plan: Plan) -> Iterator[Row]:
 
 
 @dataclass(frozen=True)
-class _Server:
+class Server:
     child: Child
     binary: Path
     address: str
@@ -74,9 +73,12 @@ class _Server:
 
 
 @contextmanager
-def _serve(binary: Path, folder: Path, flush: str = "sync") -> Iterator[_Server]:
+def serve(
+    binary: Path, folder: Path, flush: str = "sync", *, remoting: bool = False
+) -> Iterator[Server]:
+    """The server's address is that of Remoting if it is on, and otherwise that of gRPC."""
     options = ["--data", str(folder / "data"), "--grpc", f"{LOOPBACK}:0", "--flush", flush]
-    options += ["--remoting", "off"]
+    options += ["--remoting", f"{LOOPBACK}:0" if remoting else "off"]
     began = time.perf_counter()
     with start([binary, "serve", *options]) as child:
         ready = child.read_line()
@@ -84,11 +86,12 @@ def _serve(binary: Path, folder: Path, flush: str = "sync") -> Iterator[_Server]
         if not ready.startswith("ready grpc="):
             raise child.failure("did not say that it is ready", ready)
         child.require_loopback()
-        yield _Server(child, binary, ready.split()[1].removeprefix("grpc="), ready_seconds)
+        addresses = dict(word.split("=") for word in ready.split()[1:])
+        yield Server(child, binary, addresses["remoting" if remoting else "grpc"], ready_seconds)
 
 
 def _on_one_broker(plan: Plan, folder: Path, workload: str, count: int) -> list[Row]:
-    with _serve(plan.home, folder, "async" if workload == "async" else "sync") as server:
+    with serve(plan.home, folder, "async" if workload == "async" else "sync") as server:
         if workload == "empty":
             return [idle_row("apogee", server.child, server.ready_seconds)]
         if workload == "command-line":
@@ -101,7 +104,7 @@ def _on_one_broker(plan: Plan, folder: Path, workload: str, count: int) -> list[
         return server.bench(workload, count)
 
 
-def _send_lines(server: _Server, folder: Path, count: int) -> Row:
+def _send_lines(server: Server, folder: Path, count: int) -> Row:
     thousand = b"".join(base64.b64encode(os.urandom(768)) + b"\n" for _ in range(1000))
     with tempfile.TemporaryFile(dir=folder) as lines:
         lines.writelines(thousand for _ in range(count // 1000))
@@ -116,7 +119,7 @@ def _send_lines(server: _Server, folder: Path, count: int) -> Row:
     return meter.row("apogee", "send-lines", messages=count, rate=rate, sent_bytes=count * 1024)
 
 
-def _consume(server: _Server, count: int) -> Row:
+def _consume(server: Server, count: int) -> Row:
     """The command ends only when it has printed `count` messages."""
     began = time.perf_counter()
     command = server.command("consume", TOPIC, f"--count={count}", "--group", TOPIC)
@@ -130,10 +133,10 @@ def _consume(server: _Server, count: int) -> Row:
 
 def _backlog(binary: Path, folder: Path, count: int) -> Row:
     """The heap is the higher of that while filling and that after the restart."""
-    with _serve(binary, folder) as server:
+    with serve(binary, folder) as server:
         (filled,) = server.bench("fill", count, "--topic", TOPIC)
     # Leaving the block was a kill -9.
-    with _serve(binary, folder) as server:
+    with serve(binary, folder) as server:
         row = idle_row("apogee", server.child, server.ready_seconds, "backlog")
         expect_count("Apogee topic after a kill", server.info("topic")["messages"], count)
     return replace(row, heap_mib=max(row.heap_mib or 0, filled.heap_mib or 0))

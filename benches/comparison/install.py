@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,7 +18,7 @@ KAFKA = "4.4.0"
 SOURCES = Path(__file__).resolve().parent
 
 
-def apogee(_cache: Path) -> Path:
+def apogee() -> Path:
     print("building Apogee", file=sys.stderr)
     build = "cargo build --release --locked --bin apogee --message-format json-render-diagnostics"
     messages = map(json.loads, _run(build.split(), SOURCES).splitlines())
@@ -51,14 +51,6 @@ def kafka(cache: Path) -> Path:
         if missing:
             _copy_jars(home, "org.apache.kafka", "kafka_2.13", KAFKA)
     return home
-
-
-INSTALLERS: dict[str, Callable[[Path], Path]] = {
-    "apogee": apogee,
-    "nats": nats,
-    "rabbitmq": rabbitmq,
-    "kafka": kafka,
-}
 
 
 def java(home: Path, *options: str) -> list[str]:

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -36,7 +37,7 @@ class Meter:
         self.resident_mib = 0.0
 
     def __enter__(self) -> Self:
-        self._cpu_seconds = -self._total_cpu_seconds()
+        self._cpu_seconds = -_cpu_seconds(self._pid)
         self._device_bytes = -self._number("io", "write_bytes")
         self._read_bytes = -self._number("io", "read_bytes")
         self._sampler.start()
@@ -46,7 +47,7 @@ class Meter:
         self._stop.set()
         self._sampler.join()
         if failure is None:
-            self._cpu_seconds += self._total_cpu_seconds()
+            self._cpu_seconds += _cpu_seconds(self._pid)
             self._device_bytes += self._number("io", "write_bytes")
             self._read_bytes += self._number("io", "read_bytes")
             self.sample()
@@ -87,18 +88,19 @@ class Meter:
             while not self._stop.wait(SAMPLE_SECONDS):
                 self.sample()
 
-    def _total_cpu_seconds(self) -> float:
-        """From the process's CPU clock, as /proc counts only in ticks of 10 ms."""
-        clock = ctypes.c_int()
-        if error := ctypes.CDLL(None).clock_getcpuclockid(self._pid, ctypes.byref(clock)):
-            raise OSError(error, f"cannot read the broker's CPU time: {os.strerror(error)}")
-        return time.clock_gettime(clock.value)
-
     def _number(self, file: str, name: str) -> int:
         for line in (self._folder / file).read_text().splitlines():
             if line.startswith(f"{name}:"):
                 return int(line.split()[1])
         raise ProcessLookupError(f"the broker has ended: {self._folder / file} has no {name}")
+
+
+def _cpu_seconds(pid: int) -> float:
+    """From the process's CPU clock, as /proc counts only in ticks of 10 ms."""
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, f"cannot read the CPU time of process {pid}: {os.strerror(error)}")
+    return time.clock_gettime(clock.value)
 
 
 def timed_phases(broker: str, server: Child, load: Child) -> Iterator[Row]:
@@ -107,11 +109,14 @@ def timed_phases(broker: str, server: Child, load: Child) -> Iterator[Row]:
         if json.loads(line) != {"phase": "start"}:
             raise load.failure("spoke out of turn", line)
         with Meter(server.pid) as meter:
+            began, load_before = time.perf_counter(), _cpu_seconds(load.pid)
             load.tell("")
-            load.read_line()
+            if not load.read_line():
+                raise load.failure("ended in the middle of a phase")
+            load_cores = (_cpu_seconds(load.pid) - load_before) / (time.perf_counter() - began)
         load.tell("")
         figures = json.loads(load.read_line())
-        yield meter.row(
+        row = meter.row(
             broker,
             figures["workload"],
             messages=figures["messages"],
@@ -121,6 +126,7 @@ def timed_phases(broker: str, server: Child, load: Child) -> Iterator[Row]:
             p99_us=figures.get("p99_us"),
             handler_ms=figures.get("handler_ms"),
         )
+        yield replace(row, client_percent=100 * load_cores / len(os.sched_getaffinity(0)))
 
 
 def idle_row(broker: str, server: Child, ready_seconds: float, workload: str = "empty") -> Row:

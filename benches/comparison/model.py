@@ -42,6 +42,7 @@ class Row:
     median_us: float | None = None
     p99_us: float | None = None
     cpu_us: float | None = None
+    client_percent: float | None = None
     heap_mib: float | None = None
     resident_mib: float | None = None
     device_ratio: float | None = None

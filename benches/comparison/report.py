@@ -13,6 +13,7 @@ COLUMNS = {
     "median_us": "Median µs",
     "p99_us": "p99 µs",
     "cpu_us": "CPU µs/message",
+    "client_percent": "Client CPU %",
     "heap_mib": "Heap MiB",
     "resident_mib": "Resident MiB",
     "device_ratio": "Device B/B",

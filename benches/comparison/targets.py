@@ -35,6 +35,15 @@ AGAINST_PEERS: dict[str, tuple[float | None, float | None]] = {
     "read": (None, 2),
     "drain": (4, None),
 }
+# Over Remoting: the least ratio to RocketMQ's speed, and of RocketMQ's CPU per message to Apogee's.
+AGAINST_ROCKETMQ: dict[str, tuple[float | None, float | None]] = {
+    "lone": (1, 5),
+    "many": (2, 5),
+    "bulk": (2, 5),
+    "read": (1, 5),
+    "wake": (None, None),
+}
+BY_MEDIAN = ("lone", "wake")
 # The least ratio of one of Apogee's rates to another.
 AGAINST_ITSELF = (
     ("send-lines", "bulk", 0.5),
@@ -49,7 +58,8 @@ AGAINST_ITSELF = (
 def outcomes(rows: Sequence[Row]) -> list[Outcome]:
     """Leaves out a target whose rows were not run."""
     ours = {row.workload: row for row in rows if row.broker == "apogee"}
-    found = list(_against_peers(ours, [row for row in rows if row.broker != "apogee"]))
+    peers = [row for row in rows if row.broker not in ("apogee", "apogee-remoting")]
+    found = [*_against_peers(ours, peers), *_against_rocketmq(rows)]
     for workload, other, least in AGAINST_ITSELF:
         if workload in ours and other in ours:
             ratio = _speed(ours[workload]) / _speed(ours[other])
@@ -58,9 +68,24 @@ def outcomes(rows: Sequence[Row]) -> list[Outcome]:
 
 
 def _speed(row: Row) -> float:
-    speed = 1 / row.median_us if row.workload == "lone" and row.median_us else row.rate
+    speed = 1 / row.median_us if row.workload in BY_MEDIAN and row.median_us else row.rate
     assert speed is not None
     return speed
+
+
+def _speed_name(workload: str) -> str:
+    return f"{workload}, by median," if workload in BY_MEDIAN else workload
+
+
+def _against_rocketmq(rows: Sequence[Row]) -> Iterator[Outcome]:
+    known = {(row.broker, row.workload): row for row in rows}
+    for workload, (least_speed, least_saving) in AGAINST_ROCKETMQ.items():
+        ours, theirs = known.get(("apogee-remoting", workload)), known.get(("rocketmq", workload))
+        if ours and theirs and ours.cpu_us and theirs.cpu_us:
+            what = f"Remoting: {_speed_name(workload)} against rocketmq"
+            yield Outcome(what, _speed(ours) / _speed(theirs), "x", least_speed)
+            what = f"Remoting: {workload}, rocketmq's CPU against Apogee's"
+            yield Outcome(what, theirs.cpu_us / ours.cpu_us, "x", least_saving)
 
 
 def _against_peers(ours: dict[str, Row], theirs: Sequence[Row]) -> Iterator[Outcome]:
@@ -69,7 +94,7 @@ def _against_peers(ours: dict[str, Row], theirs: Sequence[Row]) -> Iterator[Outc
         if workload not in ours or not peers:
             continue
         speed = _speed(ours[workload])
-        name = "lone, by median," if workload == "lone" else workload
+        name = _speed_name(workload)
         best = max(peers, key=peers.__getitem__)
         what = f"{name} against the best peer ({best})"
         if best == "kafka":
