@@ -8,7 +8,7 @@ use std::fs::{self, File, TryLockError};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -43,7 +43,9 @@ impl FileDisk {
 
     fn file(&self, name: &str, create: bool) -> io::Result<Box<dyn DiskFile>> {
         let path = self.path.join(name);
-        let file = File::options().read(true).write(true).create_new(create).open(&path)?;
+        // Messages are for the broker's own user only.
+        let file =
+            File::options().read(true).write(true).create_new(create).mode(0o600).open(&path)?;
         Ok(Box::new(OpenFile {
             path,
             file,

@@ -1,6 +1,7 @@
 //! The store on a real file system.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -51,6 +52,19 @@ fn a_folder_is_locked_while_its_store_is_open() -> Result<(), StoreError> {
     assert!(matches!(error, StoreError::InUse { .. }) && error.to_string().contains("--data"));
     drop(rig);
     open(folder.path(), &Options::default()).map(drop)
+}
+
+#[test]
+fn no_other_user_can_read_what_is_stored() -> Result<(), StoreError> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut rig = open(folder.path(), &small(FlushMode::Sync))?;
+    rig.write(Model::default().plain("order 7 paid"))?;
+    rig.checkpoint()?;
+    let files = fs::read_dir(folder.path()).unwrap();
+    let modes: Vec<_> =
+        files.map(|file| file.unwrap().metadata().unwrap().mode() & 0o077).collect();
+    assert_eq!(modes, [0; 4]);
+    Ok(())
 }
 
 #[test]
