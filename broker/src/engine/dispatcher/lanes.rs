@@ -20,7 +20,7 @@ const LANE_WINDOW_MIN: usize = if cfg!(test) { 16 } else { 64 };
 /// The cursor stops while this many keys have unfinished messages.
 const KEYS_MAX: usize = 250_000;
 /// The cursor stops while unfinished messages lie in this many separate stretches.
-const RANGES_MAX: usize = 500_000;
+pub const RANGES_MAX: usize = if cfg!(test) { 5000 } else { 500_000 };
 const SCANS_AT_ONCE_MAX: usize = 256;
 
 #[derive(Debug)]
@@ -37,6 +37,8 @@ pub struct Lanes {
     hungry: Rota,
     short: Rota,
     roomy: Rota,
+    /// These go on at a cap, as only their messages can bring the counts down.
+    restoring: Rota,
     alarms: BTreeSet<(Instant, QueueId)>,
 }
 
@@ -88,6 +90,7 @@ impl Lanes {
             hungry: Rota::default(),
             short: Rota::default(),
             roomy: Rota::default(),
+            restoring: Rota::default(),
             alarms: BTreeSet::new(),
         }
     }
@@ -125,6 +128,7 @@ impl Lanes {
         self.hungry.update(queue, was.hungry, is.hungry);
         self.short.update(queue, was.short, is.short);
         self.roomy.update(queue, was.roomy, is.roomy);
+        self.restoring.update(queue, was.restoring, is.restoring);
         if was.alarm != is.alarm {
             was.alarm.map(|alarm| self.alarms.remove(&(alarm, queue)));
             self.alarms.extend(is.alarm.map(|alarm| (alarm, queue)));
@@ -149,16 +153,20 @@ impl Lanes {
     /// Whether there is anything to scan. A lane with no room is scanned only for a `starving` member.
     pub fn wants_scan(&self, starving: bool) -> bool {
         let advancing = if starving { &self.short } else { &self.roomy };
-        !self.hungry.is_empty() || !advancing.is_empty() && self.stalled().is_none()
+        !self.hungry.is_empty()
+            || !self.restoring.is_empty()
+            || !advancing.is_empty() && self.stalled().is_none()
     }
 
     pub fn next_scans(&mut self, starving: bool, now: Now) -> Vec<Scan> {
         let mut turns: BTreeMap<_, _> =
             self.hungry.turns().map(|queue| (queue, (true, false))).collect();
-        if self.stalled().is_none() {
-            let advancing = if starving { &mut self.short } else { &mut self.roomy };
-            advancing.turns().for_each(|queue| turns.entry(queue).or_default().1 = true);
-        }
+        let advancing = match self.stalled() {
+            Some(_) => &mut self.restoring,
+            None if starving => &mut self.short,
+            None => &mut self.roomy,
+        };
+        advancing.turns().for_each(|queue| turns.entry(queue).or_default().1 = true);
         let scan = |(queue, (hungry, advance))| {
             self.edit(queue, now, |lane, context| lane.next_scan(queue, hungry, advance, context))
         };

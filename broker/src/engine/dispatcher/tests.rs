@@ -436,3 +436,32 @@ fn an_ack_out_of_key_order_shares_the_fate_of_the_earlier_message() {
     world.drain(None);
     assert_eq!(world.unfinished, BTreeMap::new());
 }
+
+#[test]
+fn a_group_that_stopped_at_a_cap_goes_on_after_a_restart() {
+    let mut world = World::new(1, Order::Key);
+    let count = lanes::RANGES_MAX as u64;
+    let run = apogee_storage::Run::new(QueueId(0), count as u32, 0, Default::default());
+    world.sequencer.send(world.topic, vec![run], false, None, None).unwrap();
+    let mut delta = crate::engine::ledger::Delta::default();
+    for offset in 0..count {
+        let failures = 1 + offset as u32 % 2;
+        let retry = crate::engine::ledger::Retry { failures, ..Default::default() };
+        delta.retries.insert(offset..offset + 1, retry);
+    }
+    let changes = vec![delta.into_record(world.generation, QueueId(0))];
+    let proposal = Proposal { changes, events: Vec::new() };
+    world.sequencer.advance(world.generation, proposal, Vec::new()).unwrap();
+
+    let ledger = world.sequencer.ledger();
+    world.dispatcher =
+        Dispatcher::new(ledger, ledger.generation(world.generation).unwrap(), world.now);
+    world.dispatcher.refresh(ledger, world.now);
+    world.join();
+    assert!(world.dispatcher.report(world.now).stalled.is_some());
+    while let Some(mut scan) = world.dispatcher.poll_scans(world.now).pop() {
+        let _ = scan.found(scan.offsets.clone(), &[]);
+        world.dispatcher.scanned(scan, world.now);
+    }
+    assert_eq!(world.dispatcher.ready_units(), count);
+}

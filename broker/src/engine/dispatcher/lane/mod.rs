@@ -76,6 +76,8 @@ pub struct Summary {
     pub short: bool,
     /// It also has room for them.
     pub roomy: bool,
+    /// It has yet to find again what an earlier dispatcher had in hand.
+    pub restoring: bool,
     pub dirty: bool,
     pub alarm: Option<Instant>,
     pub keys: usize,
@@ -130,6 +132,7 @@ impl Lane {
             hungry: self.keys.any_hungry() && !restoring && self.cursor <= self.bounds.end,
             short,
             roomy: short && roomy,
+            restoring: short && restoring,
             dirty: !self.delta.is_empty(),
             alarm: self.alarms.first().map(|alarm| alarm.0).into_iter().chain(patient_until).min(),
             keys: self.keys.len(),
