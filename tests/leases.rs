@@ -1,7 +1,7 @@
 //! Leases, acks and receipts.
 
 use crate::{
-    harness::{Broker, eventually},
+    harness::{Broker, Signal, eventually},
     wire::*,
 };
 
@@ -178,4 +178,31 @@ async fn answers_that_a_broken_stream_left_unconfirmed_apply_before_any_delivery
     let mut member = api.join(Join { resume: Some(resume), ..joining("t", "g") }).await.unwrap();
     assert_eq!(bodies(&member.drain(1).await), ["not done"]);
     assert_eq!(api.progress("g").await.lag, 0);
+}
+
+#[tokio::test]
+async fn a_renewal_sent_while_the_broker_is_stalled_keeps_its_lease() {
+    let broker = Broker::start();
+    let api = broker.api();
+    api.send("t", [text("slow")]).await;
+    let (mut paused, mut attempt) = (0, 0);
+    while paused < 3 {
+        let held = api.take(&receiving("t", "g"), 1).await;
+        attempt += 1;
+        assert_eq!(held[0].attempt, attempt);
+        let asked_ms = now_ms();
+        api.renew(&held, 300).await.unwrap();
+        broker.process().signal(Signal::STOP);
+        let stopped_ms = now_ms();
+        let (renewed, ()) = tokio::join!(api.renew(&held, LONG_MS), async {
+            pass(stopped_ms + 600).await;
+            broker.process().signal(Signal::CONT);
+        });
+        // On a busy machine the lease may have ended before the stall began.
+        if stopped_ms < asked_ms + 200 {
+            renewed.unwrap();
+            paused += 1;
+        }
+        api.nack(&held, Some(0)).await;
+    }
 }

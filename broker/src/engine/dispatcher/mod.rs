@@ -56,6 +56,10 @@ const KEYED_DELIVERIES: u64 = 6;
 const MEMBERS_MAX: usize = 65_536;
 /// Nothing more is delivered while this many leases are out.
 const LEASES_MAX: usize = 250_000;
+/// A lease that is seen to have run out lasts as long again as it was seen late, within these
+/// bounds. After a stall of the broker, its renewal may be waiting to be read.
+const GRACE_MIN: Duration = Duration::from_millis(10);
+const GRACE_MAX: Duration = Duration::from_millis(250);
 
 /// Names one delivery. Ids start from the time, so they rise across dispatchers and restarts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -133,6 +137,8 @@ pub struct Dispatcher {
     members: Members,
     leases: BTreeMap<LeaseId, Lease>,
     deadlines: BTreeSet<(Instant, LeaseId)>,
+    /// From when some leases were seen to have run out, until they are ended.
+    grace: Option<Range<Instant>>,
     /// The lease ids that this dispatcher has given out.
     issued: Range<u64>,
     /// Of the latest delivery, to guess how many messages fit in the next.
@@ -151,6 +157,7 @@ impl Dispatcher {
             members: Members::default(),
             leases: BTreeMap::new(),
             deadlines: BTreeSet::new(),
+            grace: None,
             issued: first_lease..first_lease,
             bytes_per_message: 1024,
             events: Vec::new(),
@@ -310,13 +317,18 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Ends the leases and back-offs that have run out by `now`, and says whether a lease did.
+    /// Ends the back-offs that have run out by `now`, and the leases that had run out when the caller
+    /// last looked, if it has since had time to read their renewals. Says whether a lease ended.
     pub fn handle_timeouts(&mut self, now: Now) -> bool {
         let leases = self.leases.len();
-        while let Some(&(_, id)) =
-            self.deadlines.first().filter(|&&(deadline, _)| deadline <= now.instant)
-        {
+        let over = self.grace.take_if(|grace| grace.end <= now.instant);
+        let noticed = over.as_ref().map(|grace| grace.start);
+        while let Some(&(_, id)) = self.deadlines.first().filter(|&&(at, _)| Some(at) <= noticed) {
             self.give_back(id, Offsets::EVERY, Setback::Failed(Some(Duration::ZERO)), now);
+        }
+        if let Some(deadline) = self.next_deadline().filter(|&at| at <= now.instant) {
+            let late = now.instant - over.map_or(deadline, |grace| grace.end.max(deadline));
+            self.grace.get_or_insert(now.instant..now.instant + late.clamp(GRACE_MIN, GRACE_MAX));
         }
         while let Some((_, queue)) =
             self.lanes.next_alarm().filter(|&(alarm, _)| alarm <= now.instant)
@@ -328,7 +340,7 @@ impl Dispatcher {
 
     /// When to call [`Self::handle_timeouts`].
     pub fn next_timeout(&self) -> Option<Instant> {
-        let deadline = self.deadlines.first().map(|&(deadline, _)| deadline);
+        let deadline = self.grace.as_ref().map(|grace| grace.end).or(self.next_deadline());
         deadline.into_iter().chain(self.lanes.next_alarm().map(|(alarm, _)| alarm)).min()
     }
 
@@ -373,6 +385,10 @@ impl Dispatcher {
     /// Whether it has no member, lease or dead letter in hand, so that dropping it loses nothing.
     pub fn is_idle(&self) -> bool {
         self.members.len() == 0 && self.leases.is_empty() && self.lanes.doomed.is_empty()
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|&(deadline, _)| deadline)
     }
 
     fn ready_units(&self) -> u64 {

@@ -264,6 +264,8 @@ impl World {
 
     fn expire_leases(&mut self) {
         self.now.instant += Duration::from_secs(2);
+        assert!(!self.dispatcher.handle_timeouts(self.now));
+        self.now = Now { time: self.now.after(GRACE_MAX), instant: self.now.instant + GRACE_MAX };
         assert_eq!(self.dispatcher.handle_timeouts(self.now), !self.held.is_empty());
         let mut lines = HashSet::new();
         for held in std::mem::take(&mut self.held) {
