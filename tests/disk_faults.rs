@@ -4,11 +4,12 @@ use std::{cell::Cell, sync::Arc, time::Duration};
 
 use apogee_broker::{engine::Settings, grpc, node::Node};
 use apogee_storage::{Disk, FaultyDisk, FlushMode, Options};
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream};
 use tokio::net::TcpListener;
+use tonic::transport::Endpoint;
 
 use crate::{
-    harness::{in_time, own_loopback},
+    harness::{eventually, in_time, own_loopback},
     load::Load,
     wire::*,
 };
@@ -16,17 +17,22 @@ use crate::{
 struct Served {
     node: Arc<Node>,
     api: Api,
+    address: String,
 }
 
 /// Segments and checkpoints are small, so that faults also strike while those are being made.
 async fn serve(disk: &FaultyDisk, flush: FlushMode) -> Served {
     let (segment_bytes, checkpoint_log_bytes) = (128 << 10, 32 << 10);
     let options = Options { flush, segment_bytes, checkpoint_log_bytes, ..Options::default() };
+    serve_with(disk, options).await
+}
+
+async fn serve_with(disk: &FaultyDisk, options: Options) -> Served {
     let node = Node::open(Arc::new(disk.clone()), options, Settings::default()).unwrap();
     let listener = TcpListener::bind((own_loopback(), 0)).await.unwrap();
-    let api = Api::to(&listener.local_addr().unwrap().to_string());
+    let address = listener.local_addr().unwrap().to_string();
     tokio::spawn(grpc::serve(node.clone(), listener));
-    Served { node, api }
+    Served { node, api: Api::to(&address), address }
 }
 
 impl Drop for Served {
@@ -84,7 +90,7 @@ async fn one_failed_write_or_sync_under_load_loses_nothing_confirmed() {
 async fn a_failed_write_or_sync_is_never_confirmed_and_neither_is_anything_after_it() {
     for fail in [FaultyDisk::fail_writes, FaultyDisk::fail_syncs] {
         let (disk, request) = (FaultyDisk::new(), receiving("t", "g"));
-        let Served { node, api } = &serve(&disk, FlushMode::Sync).await;
+        let Served { node, api, .. } = &serve(&disk, FlushMode::Sync).await;
         api.send("t", [text("confirmed")]).await;
         let held = api.take(&request, 1).await;
 
@@ -161,4 +167,32 @@ async fn with_async_flush_consumers_see_only_what_is_synced() {
     assert_eq!(bodies(&member.take(1).await), ["unsynced"]);
     let restarted = serve(&disk.crash(), FlushMode::Async).await;
     assert_eq!(bodies(&restarted.api.stored("t").await), ["unsynced"]);
+}
+
+#[tokio::test]
+async fn a_sender_that_reads_no_replies_holds_up_no_other() {
+    let disk = FaultyDisk::new();
+    let options = Options { segment_bytes: 16 << 20, ..Options::default() };
+    let Served { api, address, .. } = &serve_with(&disk, options).await;
+    let request = |megabytes| sending("t", vec![text("x".repeat(1 << 20)); megabytes]);
+    // The first reply fills the client's window, and the second comes while the last request waits.
+    let requests = [request(0), request(3), request(14), request(3)];
+    let endpoint = Endpoint::from_shared(format!("http://{address}")).unwrap();
+    let mut client =
+        broker_client::BrokerClient::new(endpoint.initial_stream_window_size(16).connect_lazy());
+
+    let (stall, (all_taken, taken)) = (disk.stall_syncs(), tokio::sync::oneshot::channel());
+    let end = stream::once(async { all_taken.send(()) }).filter_map(async |_| None);
+    let deaf = client.send_stream(stream::iter(requests).chain(end)).await.unwrap();
+    in_time("the requests leave", taken).await.unwrap();
+    for _ in 0..20 {
+        client.describe(DescribeRequest {}).await.unwrap();
+    }
+    drop(stall);
+
+    let stored = async || api.admin().get_topic(TopicRequest { name: "t".into() }).await;
+    eventually("all are stored", async || stored().await.is_ok_and(|t| t.get_ref().messages == 20))
+        .await;
+    api.try_send(request(15)).await.unwrap();
+    drop(deaf);
 }

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use apogee_proto::v1::{self, ErrorCode, send_reply, subscribe_request, subscribe_response::Kind};
-use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+    task::JoinSet,
+};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming, codegen::BoxStream};
 
@@ -53,7 +56,7 @@ pub fn sends(node: Arc<Node>, requests: Streaming<v1::SendRequest>) -> Outgoing<
             request = requests.message() => request.transpose()?,
         };
         let pending = match request {
-            Ok(request) => Ok(match node.send(request).await {
+            Ok(request) => Ok(match sequence(node.clone(), request).await {
                 Ok(sent) => {
                     Ok(backlog.admit(sent, |it| it.placements.len() + it.refusals.len()).await)
                 }
@@ -75,6 +78,21 @@ pub fn sends(node: Arc<Node>, requests: Streaming<v1::SendRequest>) -> Outgoing<
         Some((confirmed, open))
     });
     Box::pin(sequenced.buffered(UNCONFIRMED_MAX).map_ok(|(reply, _permit)| reply))
+}
+
+/// A stream is not polled while its client leaves replies unread. So a send that must wait does so
+/// in a task of its own, or it would keep the room in the log that it was granted from all others.
+async fn sequence(
+    node: Arc<Node>,
+    request: v1::SendRequest,
+) -> Result<Pending<v1::SendResponse>, Error> {
+    let mut send = Box::pin(async move { node.send(request).await });
+    if let Some(sent) = send.as_mut().now_or_never() {
+        return sent;
+    }
+    let mut task = JoinSet::new();
+    task.spawn(send);
+    task.join_next().await.and_then(Result::ok).unwrap_or(Err(Error::Stopping))
 }
 
 pub fn subscription(
