@@ -2,7 +2,10 @@
 
 use std::{env, error::Error, fs, path::PathBuf};
 
-use prost_types::field_descriptor_proto::Type;
+use prost_types::{
+    DescriptorProto,
+    field_descriptor_proto::{Label, Type},
+};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=apogee");
@@ -26,6 +29,33 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
     }
 
-    tonic_prost_build::configure().bytes(".").btree_map(".").compile_fds(files)?;
+    let messages: Vec<_> = files.file.iter().flat_map(|file| &file.message_type).collect();
+    let implementations = messages.iter().map(|message| {
+        let name = message.name();
+        let lists =
+            if name.ends_with("Request") { lists(message, &[], &messages) } else { "".into() };
+        format!("impl Lists for crate::v1::{name} {{ const LISTS: &[List] = &[{lists}]; }}\n")
+    });
+    fs::write(out.join("lists.rs"), implementations.collect::<String>())?;
+
+    let builder = tonic_prost_build::configure().codec_path("crate::codec::Codec");
+    builder.bytes(".").btree_map(".").compile_fds(files)?;
     Ok(())
+}
+
+/// The repeated fields within `message`, which lies at `path`, as Rust values of `codec::List`.
+fn lists(message: &DescriptorProto, path: &[i32], all: &[&DescriptorProto]) -> String {
+    let mut code = String::new();
+    for field in &message.field {
+        let (name, path) = (field.name(), [path, &[field.number()]].concat());
+        if field.label() == Label::Repeated {
+            let numbers = !matches!(field.r#type(), Type::Message | Type::String | Type::Bytes);
+            code += &format!("List {{ name: {name:?}, path: &{path:?}, numbers: {numbers} }},");
+        }
+        let inner = field.type_name().strip_prefix(".apogee.v1.");
+        if let Some(inner) = all.iter().find(|other| Some(other.name()) == inner) {
+            code += &lists(inner, &path, all);
+        }
+    }
+    code
 }

@@ -152,3 +152,25 @@ async fn a_retry_older_than_the_broker_remembers_is_refused_and_not_stored_again
     assert_eq!(api.try_send(request(2)).await.unwrap().placements[0].offset, Some(1));
     assert_eq!(api.topic("t").await.messages, 1025);
 }
+
+#[tokio::test]
+async fn a_list_of_millions_of_empty_items_is_refused_before_it_takes_memory() {
+    let broker = Broker::start();
+    let api = broker.api();
+    let count = 4_000_000;
+    let before = broker.process().memory_bytes("VmHWM");
+
+    let resume = Some(Settle { answers: vec![Answer::default(); count], ..Default::default() });
+    let joined = api.join(Join { resume, ..joining("t", "g") }).await.map(drop);
+    let acked = api.broker().ack(AckRequest { receipts: vec![String::new(); count] }).await;
+    let mut member = api.join(joining("t", "g")).await.unwrap();
+    let renewed = member.settle(Vec::new(), vec![0; count]).await;
+
+    let grown = broker.process().memory_bytes("VmHWM") - before;
+    assert!(grown < 96 * MIB, "it grew by {} MiB", grown / MIB);
+    for (result, list) in
+        [(joined, "answers"), (answer(acked).map(drop), "receipts"), (renewed, "renew")]
+    {
+        assert_refused(result, ErrorCode::TooLarge, &["100000", list]);
+    }
+}

@@ -4,6 +4,7 @@
 //! which [`batch`] writes and walks, and [`MessageView`] reads, all without allocating.
 
 pub mod batch;
+mod codec;
 mod error;
 mod view;
 
@@ -14,6 +15,9 @@ pub use view::{Malformed, MessageView};
 pub mod v1 {
     include!(concat!(env!("OUT_DIR"), "/apogee.v1.rs"));
 }
+
+/// The most messages in a batch, and the most items in any list of a request.
+pub const ITEMS_MAX: usize = 100_000;
 
 /// The encoded `FileDescriptorSet` of [`v1`], for server reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -25,7 +25,7 @@ pub const PROPERTY_BYTES_MAX: usize = 30 << 10;
 pub const ATTRIBUTE_BYTES_MAX: usize = 4 << 10;
 /// Of all of a message's encoding but its body.
 pub const ENVELOPE_BYTES_MAX: usize = 64 << 10;
-pub const BATCH_MESSAGES_MAX: usize = 100_000;
+pub const BATCH_MESSAGES_MAX: usize = apogee_proto::ITEMS_MAX;
 
 /// Of the items in one list.
 pub const LISTED_MAX: u64 = 1000;

@@ -11,7 +11,7 @@ use crate::engine::{
     dispatcher::{Identity, LeaseId, Terms},
     filter::Filter,
     ledger::SubscriptionName,
-    limits::{self, BATCH_MESSAGES_MAX, CLIENT_NAME_BYTES_MAX},
+    limits::{self, CLIENT_NAME_BYTES_MAX},
 };
 
 const PREFETCH_DEFAULT: u64 = 256;
@@ -215,9 +215,6 @@ impl Consumer {
 
     /// Applies answers and renewals that came on this consumer's stream.
     pub fn settle(&self, settle: &v1::Settle) -> Result<Pending<v1::Settled>> {
-        if settle.answers.len() > BATCH_MESSAGES_MAX {
-            return Err(Error::BatchTooLarge { limit: BATCH_MESSAGES_MAX });
-        }
         self.dispatch.with_logged(|dispatcher, now| {
             let current = settle.generation == self.dispatch.generation.0;
             let refused = match current {

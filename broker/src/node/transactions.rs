@@ -17,7 +17,7 @@ use crate::engine::{
     Error, QueueKind, Result,
     copies::Copies,
     excerpt::{Room, Single, singles},
-    limits::{self, BATCH_MESSAGES_MAX, LISTED_MAX},
+    limits::{self, LISTED_MAX},
     record::{Event, EventKind},
 };
 
@@ -39,9 +39,6 @@ type Aimed = (Decision, QueueId, u64);
 
 impl Node {
     pub async fn decide(&self, request: v1::DecideRequest) -> Result<v1::DecideResponse> {
-        if request.decisions.len() > BATCH_MESSAGES_MAX {
-            return Err(Error::BatchTooLarge { limit: BATCH_MESSAGES_MAX });
-        }
         let decisions =
             (0..).zip(&request.decisions).map(|(index, decision)| match decision.verdict() {
                 Verdict::Unspecified => Err(Error::InvalidArgument(
