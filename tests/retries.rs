@@ -185,3 +185,22 @@ async fn a_letter_that_expired_by_its_own_time_can_still_be_read() {
     pass(now_ms() + 1).await;
     assert_eq!(bodies(&api.drain(&receiving("%DLQ%g", "auditor"), 1).await), ["stale"]);
 }
+
+#[tokio::test]
+async fn a_redriven_or_purged_letter_is_found_as_cleared_and_only_a_group_still_reads_it() {
+    let broker = Broker::start();
+    let api = broker.api();
+    api.send("t", ["a", "purged", "b", "redriven", "c"].map(named)).await;
+    api.reject(&api.take(&receiving("t", "g"), 5).await).await;
+    api.dead_letters("g", 5).await;
+    api.admin().purge_dead_letters(letters(&["purged"])).await.unwrap();
+    redrive(&api, &["redriven"]).await;
+
+    let printed = broker.cli(&["consume", "%DLQ%g", "--count", "3"]).succeeds();
+    assert_eq!(printed.lines(), ["a", "b", "c"]);
+    for (id, state) in [("a", "queued"), ("purged", "cleared"), ("redriven", "cleared")] {
+        let found = broker.cli(&["message", "find", "%DLQ%g", "--id", id, "--json"]).succeeds();
+        assert_eq!(found.json()[0]["state"], state);
+    }
+    api.drain(&receiving("%DLQ%g", "audit"), 5).await;
+}

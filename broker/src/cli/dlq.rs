@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use apogee_client::proto::{
     DeadLettersRequest, FindMessagesRequest, Found, ListDeadLettersRequest, StoredMessage,
-    find_messages_request::By,
+    find_messages_request::By, found::State,
 };
 use serde_json::{Value, json};
 
@@ -144,18 +144,8 @@ async fn find(session: &Session, group: &str, id: &str) -> Result<Option<Found>>
     }
     let (topic, by) = (format!("{TOPIC_PREFIX}{group}"), Some(By::Id(id.into())));
     let request = FindMessagesRequest { topic, by, limit: values::MAX_LISTED };
-    let mut copies = session.call(admin.find_messages(request)).await?.messages;
-    let offset = |copy: &Found| copy.message.as_ref().map_or(0, |stored| stored.offset);
-    copies.sort_by_key(offset);
-    for copy in copies.into_iter().rev() {
-        let from_offset = offset(&copy);
-        let request = ListDeadLettersRequest { group: group.into(), from_offset, limit: 1 };
-        let next = session.call(admin.list_dead_letters(request)).await?.letters;
-        if next.first().is_some_and(|letter| letter.offset == from_offset) {
-            return Ok(Some(copy));
-        }
-    }
-    Ok(None)
+    let copies = session.call(admin.find_messages(request)).await?.messages;
+    Ok(copies.into_iter().rfind(|copy| copy.state() == State::Queued))
 }
 
 async fn redrive(session: &Session, letters: Letters, format: Format) -> Result<()> {

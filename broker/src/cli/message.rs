@@ -133,7 +133,7 @@ fn fields(found: &Found, form: BodyForm) -> Table {
     fields.field("state", state(found));
     fields.field("topic", stored.topic);
     fields.field("queue", stored.queue);
-    if found.state() == State::Queued {
+    if let State::Queued | State::Cleared = found.state() {
         fields.field("offset", stored.offset);
     }
     fields.field("stored", output::time(stored.stored_at_ms));
@@ -183,7 +183,7 @@ fn histories(groups: &[History]) -> Table {
 fn to_json(found: &Found, form: BodyForm) -> Value {
     let stored = found.message.clone().unwrap_or_default();
     let mut value = match found.state() {
-        State::Queued => record::queued(&stored, form),
+        State::Queued | State::Cleared => record::queued(&stored, form),
         _ => record::unqueued(&stored, form),
     };
     value["state"] = state(found).into();

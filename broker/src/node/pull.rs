@@ -393,7 +393,9 @@ impl Reader {
                 .copied()
                 .or((!self.only_cursors).then_some(0))?
                 .max(bounds.low);
-            (from < bounds.end).then_some((queue, from..bounds.end))
+            let unread = (from < bounds.end).then_some(from..bounds.end)?;
+            // Letters that were redriven or purged are passed over.
+            Some((queue, topic.cleared.gaps(&unread).next()?))
         });
         let spans: Vec<_> = unread.take(PAGE_QUEUES_MAX).collect();
         Ok((!spans.is_empty()).then_some((topic.id(), spans, topic.spec.ttl_ms)))

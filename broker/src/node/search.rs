@@ -101,7 +101,7 @@ impl Node {
     ) -> Result<Option<v1::Found>> {
         let queue = QueueId(message.run.queue);
         // The ledger is read before the journal, which has an event by the time that it counts.
-        let (mut found, next_timer, open, endings) = {
+        let (mut found, cleared, next_timer, open, endings) = {
             let ledger = self.log.ledger();
             let Some(topic) = ledger.topic(id) else { return Ok(None) };
             let readers =
@@ -116,6 +116,7 @@ impl Node {
                 v1::Found { message: Some(message.stored(&topic.spec.name)), ..Default::default() };
             (
                 found,
+                topic.cleared.contains(&message.offset),
                 topic.timers.next,
                 ledger.transactions().get(&MessageNumber(message.number)).cloned(),
                 endings,
@@ -142,6 +143,7 @@ impl Node {
                 }
             }
             (QueueKind::Redriven(_), None) => State::Redriven,
+            _ if cleared => State::Cleared,
             _ => State::Queued,
         };
         found.set_state(state);
