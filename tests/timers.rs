@@ -178,3 +178,17 @@ async fn each_misuse_of_a_delay_has_its_own_error() {
     let refused = broker.api().try_send(sending("t", [delayed(3_600_001, text("x"))])).await;
     assert_refused(refused, ErrorCode::DelayTooLong, &["at most 1h"]);
 }
+
+#[tokio::test]
+async fn a_timer_is_cancelled_however_many_earlier_ones_had_its_id() {
+    let broker = Broker::start();
+    let api = broker.api();
+    api.send("t", [delayed(LONG_MS, named("debounce"))]).await;
+    cancel(&api, "debounce").await.unwrap();
+    api.send("t", vec![delayed(1, named("debounce")); 1200]).await;
+    api.drain(&receiving("t", "g"), 1200).await;
+
+    api.send("t", vec![delayed(LONG_MS, named("debounce")); 1200]).await;
+    cancel(&api, "debounce").await.unwrap();
+    assert_eq!(list(&api, 0).await.pending, 0);
+}

@@ -188,9 +188,11 @@ impl Node {
             let (mut chosen, mut missing) = (rangemap::RangeSet::new(), Vec::new());
             for id in ids {
                 let is_letter = |_, queue, offset| queue == QUEUE && all.contains(&offset);
-                let found = search::by_id(store, &[topic], &id, is_letter, LISTED_MAX as usize)?;
-                missing.extend(found.is_empty().then_some(id));
-                chosen.extend(found.iter().map(|(_, run)| run.offset..run.offset + 1));
+                let offsets: Vec<_> = search::with_id(store, &[topic], &id, &is_letter)
+                    .map(|found| found.map(|(_, run)| run.offset..run.offset + 1))
+                    .collect::<Result<_>>()?;
+                missing.extend(offsets.is_empty().then_some(id));
+                chosen.extend(offsets);
             }
             Ok((Some((topic, chosen)), missing))
         };

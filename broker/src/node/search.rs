@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use apogee_proto::v1::{self, find_messages_request::By, found::State, history::Fate, start::At};
-use apogee_storage::{MessageNumber, QueueId, Store, Timestamp, TopicId};
+use apogee_storage::{MessageNumber, Posting, QueueId, Store, Timestamp, TopicId};
 
 use super::{Node, reads, timers, transactions};
 use crate::engine::{
@@ -16,8 +16,8 @@ use crate::engine::{
     record::{Event, EventKind},
 };
 
-/// Messages, each as a run of one, with their topics.
-type Matches = Vec<(TopicId, apogee_proto::v1::Run)>;
+/// A message, as a run of one, with its topic.
+type Match = (TopicId, v1::Run);
 
 impl Node {
     pub async fn find_messages(
@@ -70,22 +70,18 @@ impl Node {
                 bounds.is_some_and(|bounds| (bounds.low..bounds.end).contains(&offset))
             };
             let matches = match by {
-                By::Id(id) => by_id(store, &topics, &id, is_kept, limit)?,
+                By::Id(id) => first(with_id(store, &topics, &id, &is_kept), limit)?,
                 By::Key(key) => {
                     let has_key = |message: Single<'_>| message.view().keys().any(|own| own == key);
-                    filed(store, &topics, index::lookup_key(&key), is_kept, has_key, limit)?
+                    first(filed(store, &topics, index::lookup_key(&key), &is_kept, has_key), limit)?
                 }
                 By::Offset(_) | By::TimeMs(_) => {
                     onwards(store, topics[0], &starts, is_kept, limit)?
                 }
             };
-            let (mut found, mut bytes) = (Vec::new(), 0);
+            let mut found = Vec::new();
             for (topic, run) in &matches {
                 found.extend(node.explain(store, *topic, Single::of(run))?);
-                bytes += run.batch.len();
-                if bytes >= LISTED_BYTES_MAX {
-                    break;
-                }
             }
             Ok(found)
         };
@@ -228,56 +224,68 @@ impl Standing {
     }
 }
 
-/// The messages of `topics` that have this id or number and whose place is `wanted`, oldest first.
-pub(super) fn by_id(
-    store: &Store,
-    topics: &[TopicId],
-    id: &str,
-    wanted: impl Fn(TopicId, QueueId, u64) -> bool,
-    limit: usize,
-) -> Result<Matches> {
-    let mut matches =
-        filed(store, topics, index::id_key(id), &wanted, |message| message.view().id == id, limit)?;
+/// Every message of `topics` that has this id or number and whose place is `wanted`, each once.
+pub(super) fn with_id<'a>(
+    store: &'a Store,
+    topics: &'a [TopicId],
+    id: &'a str,
+    wanted: &'a impl Fn(TopicId, QueueId, u64) -> bool,
+) -> impl Iterator<Item = Result<Match>> {
     let number = id.parse().ok().map(MessageNumber).filter(|number| number.to_string() == id);
-    if let Some((topic, queue, offset)) =
-        number.map(|number| store.locate(number)).transpose()?.flatten()
-        && topics.contains(&topic)
-        && QueueKind::of(queue) != QueueKind::Journal
-        && wanted(topic, queue, offset)
-    {
-        matches.push((topic, reads::fetch_one(store, topic, queue, offset)?));
-        matches.sort_by_key(|(_, run)| run.number);
-        matches.dedup_by_key(|(_, run)| run.number);
-        matches.truncate(limit);
-    }
-    Ok(matches)
+    let numbered = || {
+        let place = number.map(|number| store.locate(number)).transpose()?.flatten();
+        let place = place.filter(|&(topic, queue, offset)| {
+            topics.contains(&topic)
+                && QueueKind::of(queue) != QueueKind::Journal
+                && wanted(topic, queue, offset)
+        });
+        let Some((topic, queue, offset)) = place else { return Ok(None) };
+        let run = reads::fetch_one(store, topic, queue, offset)?;
+        Ok((Single::of(&run).view().id != id).then_some((topic, run)))
+    };
+    let has_id = move |message: Single<'_>| message.view().id == id;
+    numbered().transpose().into_iter().chain(filed(
+        store,
+        topics,
+        index::id_key(id),
+        wanted,
+        has_id,
+    ))
 }
 
 /// The messages filed under `key` that pass `verify`, as hashes may collide.
-fn filed(
-    store: &Store,
-    topics: &[TopicId],
+fn filed<'a>(
+    store: &'a Store,
+    topics: &'a [TopicId],
     key: u64,
-    wanted: impl Fn(TopicId, QueueId, u64) -> bool,
+    wanted: &'a impl Fn(TopicId, QueueId, u64) -> bool,
     verify: impl Fn(Single<'_>) -> bool,
-    limit: usize,
-) -> Result<Matches> {
-    let mut matches = Vec::new();
-    let postings = topics.iter().flat_map(|&topic| {
+) -> impl Iterator<Item = Result<Match>> {
+    let postings = topics.iter().flat_map(move |&topic| {
         reads::filed_under(store, topic, key).map(move |posting| (topic, posting))
     });
-    for (topic, posting) in postings {
-        let apogee_storage::Posting { queue, offset, .. } = posting?;
-        if QueueKind::of(queue) != QueueKind::Journal && wanted(topic, queue, offset) {
-            let run = reads::fetch_one(store, topic, queue, offset)?;
-            matches.extend(verify(Single::of(&run)).then_some((topic, run)));
+    let load = move |topic, posting: Result<Posting>| {
+        let Posting { queue, offset, .. } = posting?;
+        if QueueKind::of(queue) == QueueKind::Journal || !wanted(topic, queue, offset) {
+            return Ok(None);
         }
-        if matches.len() == limit {
+        let run = reads::fetch_one(store, topic, queue, offset)?;
+        Ok(verify(Single::of(&run)).then_some((topic, run)))
+    };
+    postings.filter_map(move |(topic, posting)| load(topic, posting).transpose())
+}
+
+/// As many of `matches` as one answer holds, oldest first.
+fn first(matches: impl Iterator<Item = Result<Match>>, limit: usize) -> Result<Vec<Match>> {
+    let (mut first, mut bytes) = (Vec::new(), 0);
+    for found in matches.take(limit) {
+        bytes += first.push_mut(found?).1.batch.len();
+        if bytes >= LISTED_BYTES_MAX {
             break;
         }
     }
-    matches.sort_by_key(|(_, run)| run.number);
-    Ok(matches)
+    first.sort_by_key(|(_, run)| run.number);
+    Ok(first)
 }
 
 /// The messages from `starts` on, merged in the order in which they were stored.
@@ -287,7 +295,7 @@ fn onwards(
     starts: &[v1::Cursor],
     is_kept: impl Fn(TopicId, QueueId, u64) -> bool,
     limit: usize,
-) -> Result<Matches> {
+) -> Result<Vec<Match>> {
     let next = |queue, offset| {
         let run = is_kept(topic, queue, offset)
             .then(|| reads::fetch_one(store, topic, queue, offset))
@@ -297,12 +305,12 @@ fn onwards(
     let heads =
         starts.iter().filter_map(|start| next(QueueId(start.queue), start.offset).transpose());
     let mut heads: BinaryHeap<_> = heads.collect::<Result<_>>()?;
-    let mut matches = Vec::new();
-    while matches.len() < limit
-        && let Some(Reverse((_, queue, offset))) = heads.pop()
-    {
-        matches.push((topic, reads::fetch_one(store, topic, queue, offset)?));
-        heads.extend(next(queue, offset + 1)?);
-    }
-    Ok(matches)
+    let matches = std::iter::from_fn(|| {
+        let Reverse((_, queue, offset)) = heads.pop()?;
+        Some(next(queue, offset + 1).and_then(|head| {
+            heads.extend(head);
+            Ok((topic, reads::fetch_one(store, topic, queue, offset)?))
+        }))
+    });
+    first(matches, limit)
 }

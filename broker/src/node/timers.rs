@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 
 use super::{Node, log::Log, reads, search};
 use crate::engine::{
-    Error, QueueKind, Result,
+    Error, QueueKind, Result, Sequencer,
     copies::Copies,
     excerpt::{Room, Single, singles},
     index::{self, DUE_END},
@@ -192,8 +192,12 @@ pub(super) fn timer_of(
 ) -> Result<(Posting, bool)> {
     let due = index::due(&message.view(), Timestamp(message.run.stored_at_ms));
     let timer = Posting { key: due.0, queue: QueueId(message.run.queue), offset: message.offset };
+    Ok((timer, is_cancelled(store, topic, timer)?))
+}
+
+fn is_cancelled(store: &Store, topic: TopicId, timer: Posting) -> Result<bool> {
     let cancellation = index::cancellation(timer);
-    Ok((timer, store.postings(topic, cancellation, cancellation.key, 1)?.contains(&cancellation)))
+    Ok(store.postings(topic, cancellation, cancellation.key, 1)?.contains(&cancellation))
 }
 
 impl Node {
@@ -238,34 +242,49 @@ impl Node {
 
     /// Cancels every pending timer whose message has this id.
     pub async fn cancel_timer(&self, request: v1::CancelTimerRequest) -> Result<()> {
-        let turn = self.timers.turn.lock().await;
-        self.log.perform(|_| Ok(())).await?;
-        let topics: Vec<_> = self
-            .log
-            .ledger()
-            .topics_named(&request.topic)?
-            .iter()
-            .map(|topic| topic.id())
-            .collect();
+        self.log.catch_up().await?;
+        let topics: Vec<_> = {
+            let ledger = self.log.ledger();
+            ledger.topics_named(&request.topic)?.iter().map(|topic| topic.id()).collect()
+        };
+        // An id may have been used many times, so timers go on firing during this search.
         let id = request.id.clone();
         let job = move |store: &Store| {
             let is_timer = |_, queue, _| matches!(QueueKind::of(queue), QueueKind::Timers(_));
-            let found = search::by_id(store, &topics, &id, is_timer, LISTED_MAX as usize)?;
-            found
-                .iter()
-                .map(|(topic, run)| Ok((*topic, timer_of(store, *topic, Single::of(run))?)))
-                .collect::<Result<Vec<_>>>()
+            let (mut found, mut any_cancelled) = (BTreeSet::new(), false);
+            for held in search::with_id(store, &topics, &id, &is_timer) {
+                let (topic, run) = held?;
+                match timer_of(store, topic, Single::of(&run))? {
+                    (timer, false) => _ = found.insert((topic, timer)),
+                    (_, true) => any_cancelled = true,
+                }
+            }
+            Ok((found, any_cancelled))
+        };
+        let (mut found, mut any_cancelled) = self.log.read_cold(job).await?;
+        if found.is_empty() && !any_cancelled {
+            return Err(Error::NoTimer(limits::abridged(&request.id)));
+        }
+
+        let turn = self.timers.turn.lock().await;
+        let drop_fired = |sequencer: &mut Sequencer| {
+            let next = |topic| sequencer.ledger().topic(topic).map(|topic| topic.timers.next);
+            found.retain(|&(topic, timer)| next(topic).is_some_and(|next| next <= timer));
+            Ok(())
+        };
+        self.log.perform(drop_fired).await?;
+        let job = move |store: &Store| {
+            let look = |(topic, timer)| Ok((topic, timer, is_cancelled(store, topic, timer)?));
+            found.into_iter().map(look).collect::<Result<Vec<_>>>()
         };
         let found = self.log.read_cold(job).await?;
         let cancelled = self.log.sequence(|sequencer| {
-            let outcomes = found
-                .iter()
-                .map(|&(topic, (timer, cancelled))| cancelled || sequencer.cancel(topic, timer));
-            match outcomes.reduce(|any, this| any || this) {
-                Some(true) => Ok(()),
-                Some(false) => Err(Error::AlreadyDue(limits::abridged(&request.id))),
-                None => Err(Error::NoTimer(limits::abridged(&request.id))),
+            for (topic, timer, cancelled) in found {
+                any_cancelled |= cancelled || sequencer.cancel(topic, timer);
             }
+            any_cancelled
+                .then_some(())
+                .ok_or_else(|| Error::AlreadyDue(limits::abridged(&request.id)))
         });
         drop(turn);
         self.confirm(cancelled?).await
