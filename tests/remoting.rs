@@ -364,6 +364,17 @@ fn what_tools_set_on_topics_and_groups_takes_effect_and_survives_a_restart() {
 }
 
 #[test]
+fn only_an_ordered_topic_has_a_value_that_pins_its_queues() {
+    let (_broker, mut socket) = start_with(&[("plain", "")]);
+    let topic = json!({"topic": "o", "readQueueNums": "8", "writeQueueNums": "2", "order": "true"});
+    socket.call(17, topic, b"").succeeded();
+    let mut get = |space, key| socket.call(101, json!({"namespace": space, "key": key}), b"");
+    assert_eq!(get("ORDER_TOPIC_CONFIG", "o").succeeded().field("value"), "apogee:2");
+    get("ORDER_TOPIC_CONFIG", "t").ended(22, &["no value"]);
+    get("other", "o").ended(22, &["no value"]);
+}
+
+#[test]
 fn routes_and_message_ids_name_the_advertised_address_or_else_the_one_connected_to() {
     let mut broker = Broker::start();
     let route = |broker: &Broker| {

@@ -111,7 +111,9 @@ async fn answer(session: &Arc<Session>, command: &Command<'_>) -> Answer {
     match command.code {
         request::ROUTE => routes::route(session, command),
         request::CLUSTER => routes::cluster(session),
-        request::PUT_VALUE | request::GET_VALUE | request::DELETE_VALUE => routes::value(command),
+        request::PUT_VALUE | request::GET_VALUE | request::DELETE_VALUE => {
+            routes::value(session, command)
+        }
         request::RUNTIME => runtime::show(session),
 
         request::HEARTBEAT => members::heartbeat(session, command).await,

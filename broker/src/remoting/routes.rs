@@ -122,11 +122,19 @@ fn broker(session: &Session, standard: bool) -> String {
 }
 
 /// Tools use the name server's values to pin an ordered topic's queues to brokers. With one broker
-/// the route already says all that they could.
-pub(super) fn value(command: &Command<'_>) -> Answer {
+/// such a value follows from the topic, so none is kept.
+pub(super) fn value(session: &Session, command: &Command<'_>) -> Answer {
+    let pins_queues = command.get("namespace") == Some(ORDER_NAMESPACE);
     match command.code {
-        request::GET_VALUE => Err(Refusal::new(outcome::NOT_FOUND, "no value has this key")),
-        request::PUT_VALUE if command.get("namespace") != Some(ORDER_NAMESPACE) => {
+        request::GET_VALUE => session.node().look(|ledger| {
+            let topic = ledger
+                .find_topic(command.text("key")?)
+                .filter(|topic| pins_queues && topic.spec.ordered)
+                .ok_or_else(|| Refusal::new(outcome::NOT_FOUND, "no value has this key"))?;
+            let fields = vec![("value", format!("{BROKER}:{}", topic.write_queues()))];
+            Ok(Reply { fields, ..Reply::default() })
+        }),
+        request::PUT_VALUE if !pins_queues => {
             Err(Refusal::new(outcome::UNSUPPORTED, "Apogee does not keep values for its clients"))
         }
         _ => Ok(Reply::default()),
