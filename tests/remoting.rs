@@ -364,6 +364,19 @@ fn what_tools_set_on_topics_and_groups_takes_effect_and_survives_a_restart() {
 }
 
 #[test]
+fn a_tool_that_looks_at_messages_leaves_no_group_behind() {
+    let (broker, mut socket) = start_with(&[("seen", "")]);
+    let subscriptions = json!([{"topic": "t", "subString": "*"}]);
+    let tool = json!({"groupName": "TOOLS_CONSUMER", "subscriptionDataSet": subscriptions});
+    let heartbeat = json!({"clientID": "tool", "consumerDataSet": [tool]});
+    socket.call(34, json!({}), heartbeat.to_string().as_bytes()).succeeded();
+    let pull = with(pulling("t", 0), json!({"consumerGroup": "TOOLS_CONSUMER"}));
+    assert_eq!(socket.call(11, pull, b"").bodies(), ["seen"]);
+    assert_eq!(broker.cli(&["group", "ls", "--names"]).succeeds().text(), "");
+    assert_eq!(broker.cli(&["topic", "ls", "--names"]).succeeds().lines(), ["t"]);
+}
+
+#[test]
 fn only_an_ordered_topic_has_a_value_that_pins_its_queues() {
     let (_broker, mut socket) = start_with(&[("plain", "")]);
     let topic = json!({"topic": "o", "readQueueNums": "8", "writeQueueNums": "2", "order": "true"});

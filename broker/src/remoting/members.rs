@@ -26,6 +26,8 @@ use crate::{
 
 /// Every Java client has a producer of this group for its own use.
 const INNER_PRODUCER: &str = "CLIENT_INNER_PRODUCER";
+/// Tools look at messages as this group. Were it created, it could keep them from being deleted.
+const TOOLS_CONSUMER: &str = "TOOLS_CONSUMER";
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -82,7 +84,9 @@ pub(super) async fn heartbeat(session: &Arc<Session>, command: &Command<'_>) -> 
         }
     }
     let identity = Arc::new(Identity { client, address: session.peer.clone() });
-    for consumer in consumer_data_set.iter().flatten() {
+    for consumer in
+        consumer_data_set.iter().flatten().filter(|own| own.group_name != TOOLS_CONSUMER)
+    {
         if let Err(error) = join(session, command, identity.clone(), consumer) {
             let (client, group) = (abridged(&identity.client), abridged(&consumer.group_name));
             tracing::warn!(?client, ?group, "a consumer gets no queues: {error}");
