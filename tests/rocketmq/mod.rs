@@ -1,3 +1,4 @@
 //! RocketMQ's own clients, unchanged, against the real broker.
 
 mod java;
+mod mqadmin;
