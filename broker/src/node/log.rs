@@ -14,6 +14,7 @@ use std::{
 use apogee_storage::{Entry, LogIndex, Store, Timestamp, TopicId};
 use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
+use tokio_util::sync::CancellationToken;
 
 use crate::engine::{
     Error, Ledger, Result, Sequencer,
@@ -67,6 +68,8 @@ pub struct Log {
     pub(super) lone_request: Notify,
     pub(super) ledger: RwLock<Ledger>,
     pub(super) marks: watch::Sender<Marks>,
+    /// Cancelled once `marks` has a failure. Waiting for that on `marks` would wake at every commit.
+    pub(super) ended: CancellationToken,
     pub(super) budget: Semaphore,
     pub(super) haste: Arc<Haste>,
     clock: Mutex<Clock>,
@@ -128,6 +131,7 @@ impl Log {
             lone_request: Notify::new(),
             ledger: RwLock::new(ledger),
             marks: watch::Sender::default(),
+            ended: CancellationToken::new(),
             budget: Semaphore::new(BUDGET_BYTES),
             haste: Arc::default(),
             clock: Mutex::new(clock),
@@ -222,7 +226,8 @@ impl Log {
     }
 
     pub async fn failed(&self) -> Error {
-        self.reach(|_| false).await.expect_err("only a failure ends this wait")
+        self.ended.cancelled().await;
+        self.marks.borrow().failure.clone().expect("a log ends with a failure")
     }
 
     async fn reach(&self, reached: impl Fn(&Marks) -> bool) -> Result<()> {

@@ -226,6 +226,7 @@ fn end(log: &Log, error: Error) {
     log.inbox.lock().closed = Some(error.clone());
     log.inbox_filled.notify_one();
     log.marks.send_modify(|marks| marks.failure = marks.failure.take().or(Some(error)));
+    log.ended.cancel();
     log.budget.close();
 }
 
