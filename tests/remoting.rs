@@ -414,3 +414,35 @@ fn serve_refuses_a_remoting_address_that_is_busy_or_beyond_loopback() {
         run(serve.arg(data.path()), "").fails_with(cause);
     }
 }
+
+#[test]
+fn a_repeated_id_and_body_is_stored_once_if_the_topic_opts_in_also_after_a_restart() {
+    let (mut broker, mut socket) = start_with(&[]);
+    let (one, other) = ("UNIQ_KEY\u{1}A", "UNIQ_KEY=B");
+    broker.cli(&["topic", "add", "t", "--queues=2", "--dedup-window=1h"]).succeeds();
+    assert_ne!(socket.send("plain", "paid", one), socket.send("plain", "paid", one));
+
+    let first = socket.send("t", "paid", one);
+    assert_eq!(socket.send("t", "paid", one), first);
+    let elsewhere = socket.call(310, json!({"b": "t", "e": "1", "i": one}), b"paid").succeeded();
+    assert_eq!([elsewhere.field("queueId"), elsewhere.field("queueOffset")], ["0", "0"]);
+    for (body, properties) in [("new body", one), ("paid", other), ("no id", ""), ("no id", "")] {
+        socket.send("t", body, properties);
+    }
+    socket.call(310, json!({"b": "t", "e": "0", "i": one, "j": "1"}), b"paid").succeeded();
+    let half = format!("{one};TRAN_MSG=true;PGROUP=p");
+    assert_ne!(socket.send("t", "paid", &half), socket.send("t", "paid", &half));
+
+    // From the log's tail, and then from a checkpoint.
+    for end in [Broker::kill, Broker::stop] {
+        end(&mut broker);
+        broker.restart();
+        socket = Socket::to(&broker);
+        assert_eq!(socket.send("t", "paid", one), first);
+    }
+    let stored = socket.call(11, pulling("t", 0), b"").bodies();
+    assert_eq!(stored, ["paid", "new body", "paid", "no id", "no id", "paid"]);
+
+    broker.cli(&["topic", "edit", "t", "--dedup-window=off"]).succeeds();
+    assert_ne!(socket.send("t", "paid", one), first);
+}

@@ -26,7 +26,7 @@ fn an_added_topic_is_listed_and_described() {
     let expected = json!({
         "name": "orders", "queues": 2, "order_queues": 2, "ttl_ms": 5_400_000,
         "dead_letter_expired": true, "messages": 1, "pending_timers": 0, "open_transactions": 0,
-        "groups": [],
+        "dedup_window_ms": 0, "groups": [],
         "offsets": [
             {"queue": 0, "low_offset": 0, "end_offset": 0},
             {"queue": 1, "low_offset": 0, "end_offset": 1},

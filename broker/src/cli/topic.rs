@@ -74,6 +74,9 @@ pub struct SettingFlags {
     /// Whether groups dead-letter expired messages, or only count them [new topic: false]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     dead_letter_expired: Option<bool>,
+    /// Store a Remoting send once if its id and body repeat within this time, or 'off' [new topic: off]
+    #[arg(long, value_name = "DURATION", value_parser = window)]
+    dedup_window: Option<Duration>,
 }
 
 #[derive(Debug, clap::Args)]
@@ -89,6 +92,10 @@ fn ttl(text: &str) -> Result<Duration> {
     if text == "never" { Ok(Duration::ZERO) } else { values::duration(text) }
 }
 
+fn window(text: &str) -> Result<Duration> {
+    if text == "off" { Ok(Duration::ZERO) } else { values::duration(text) }
+}
+
 impl SettingFlags {
     /// The settings that were given, and those of `base` for the rest.
     fn over(&self, base: TopicSettings) -> TopicSettings {
@@ -96,6 +103,7 @@ impl SettingFlags {
             queues: self.queues.or(base.queues),
             ttl_ms: self.ttl.map(values::milliseconds).or(base.ttl_ms),
             dead_letter_expired: self.dead_letter_expired.or(base.dead_letter_expired),
+            dedup_window_ms: self.dedup_window.map(values::milliseconds).or(base.dedup_window_ms),
         }
     }
 
@@ -163,7 +171,7 @@ async fn edit(
     let request = settings.request(name);
     ensure!(
         request.settings != Some(TopicSettings::default()),
-        "name a setting to change: --queues, --ttl or --dead-letter-expired"
+        "name a setting to change: --queues, --ttl, --dead-letter-expired or --dedup-window"
     );
     let topic = get(session, name).await?;
     let old = topic.settings.unwrap_or_default();
@@ -181,11 +189,13 @@ async fn edit(
     flags.run(Changes::between(describe(old), describe(new)), apply).await
 }
 
-fn describe(settings: TopicSettings) -> [(&'static str, String); 3] {
+fn describe(settings: TopicSettings) -> [(&'static str, String); 4] {
+    let window_ms = settings.dedup_window_ms();
     [
         ("queues", settings.queues().to_string()),
         ("ttl", describe_ttl(settings)),
         ("dead-letter-expired", settings.dead_letter_expired().to_string()),
+        ("dedup-window", if window_ms == 0 { "off".into() } else { output::duration(window_ms) }),
     ]
 }
 
@@ -244,6 +254,7 @@ impl Listed for Topic {
             "order_queues": self.order_queues,
             "ttl_ms": settings.ttl_ms(),
             "dead_letter_expired": settings.dead_letter_expired(),
+            "dedup_window_ms": settings.dedup_window_ms(),
             "messages": self.messages,
             "pending_timers": self.pending_timers,
             "open_transactions": self.open_transactions,

@@ -18,7 +18,7 @@ pub struct Record {
 #[derive(Clone, PartialEq, Message)]
 pub struct Item {
     /// `None` only for a change that a later version wrote.
-    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16")]
+    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17")]
     pub change: Option<Change>,
 }
 
@@ -62,6 +62,8 @@ pub enum Change {
     Counters(Counters),
     #[prost(message, tag = "16")]
     Locked(Locked),
+    #[prost(message, tag = "17")]
+    Seen(Seen),
 }
 
 /// A request that a producer may send again.
@@ -78,6 +80,27 @@ pub struct Sent {
     pub digest: u32,
     #[prost(message, repeated, tag = "5")]
     pub starts: Vec<PartStart>,
+}
+
+/// A send whose repeats are not to be stored.
+#[derive(Clone, PartialEq, Message)]
+pub struct Seen {
+    #[prost(message, required, tag = "1")]
+    pub fingerprint: Fingerprint,
+    #[prost(uint64, tag = "2")]
+    pub until_ms: u64,
+    /// Never empty.
+    #[prost(message, repeated, tag = "3")]
+    pub starts: Vec<PartStart>,
+}
+
+/// Tells sends apart by their topic, ids and bodies.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Message)]
+pub struct Fingerprint {
+    #[prost(fixed64, tag = "1")]
+    pub high: u64,
+    #[prost(fixed64, tag = "2")]
+    pub low: u64,
 }
 
 /// Where the first of a batch's messages for one queue went.
@@ -182,6 +205,8 @@ pub struct TopicSpec {
     /// RocketMQ's tools have marked it as ordered.
     #[prost(bool, tag = "12")]
     pub ordered: bool,
+    #[prost(uint64, tag = "13")]
+    pub dedup_window_ms: u64,
 }
 
 /// Sets the low mark and the end of a queue.

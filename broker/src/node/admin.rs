@@ -201,6 +201,7 @@ fn show_topic(ledger: &Ledger, topic: &Topic) -> v1::Topic {
             queues: Some(spec.queues),
             ttl_ms: Some(spec.ttl_ms),
             dead_letter_expired: Some(spec.dead_letter_expired),
+            dedup_window_ms: Some(spec.dedup_window_ms),
         }),
         order_queues: spec.order_queues,
         messages: topic

@@ -11,6 +11,23 @@ use crate::engine::{
 impl Node {
     /// Checks and sequences a send. Sends are stored in the order in which this returns.
     pub async fn send(&self, request: v1::SendRequest) -> Result<Pending<v1::SendResponse>> {
+        self.sequence_send(request, false).await
+    }
+
+    /// As [`Self::send`], for clients that number no requests. If the topic has a window for it,
+    /// their repeats are known by ids and bodies.
+    pub async fn send_unnumbered(
+        &self,
+        request: v1::SendRequest,
+    ) -> Result<Pending<v1::SendResponse>> {
+        self.sequence_send(request, true).await
+    }
+
+    async fn sequence_send(
+        &self,
+        request: v1::SendRequest,
+        unnumbered: bool,
+    ) -> Result<Pending<v1::SendResponse>> {
         Sequencer::check_send(&request)?;
         let v1::SendRequest { topic, batch, queue, mut sequence, independent, mut transaction } =
             request;
@@ -23,28 +40,42 @@ impl Node {
             (None, Some(_)) => Err(Error::NoTopic(topic.clone())),
         };
 
+        let deduplicating = |ledger: &Ledger| {
+            let topic = unnumbered.then(|| ledger.find_topic(&topic)).flatten()?;
+            (topic.spec.dedup_window_ms > 0).then(|| topic.id())
+        };
+
         // The batch is checked outside the lock, so its topic may be created anew meanwhile.
         loop {
+            let (queues, deduplicated) =
+                self.log.peek(|ledger| (order_queues(ledger), deduplicating(ledger)));
             let terms = Terms {
                 settings: &self.settings,
                 now: self.log.now().time,
-                order_queues: self.log.peek(order_queues)?,
+                order_queues: queues?,
                 queue,
                 independent,
                 transactional: transaction.is_some(),
             };
             let Intake { runs, any_queue, first_due, routes, refusals } =
                 intake::check(batch.clone(), terms)?;
+            let fingerprint = deduplicated.and_then(|topic| Sequencer::fingerprint(topic, &runs));
             let sequenced = self.log.sequence_with(&mut permit, |sequencer| {
-                if order_queues(sequencer.ledger())? != terms.order_queues {
+                if order_queues(sequencer.ledger())? != terms.order_queues
+                    || deduplicated.is_some() && deduplicating(sequencer.ledger()) != deduplicated
+                {
                     return Ok(None);
                 }
                 if runs.is_empty() {
                     return Ok(Some(Vec::new()));
                 }
                 let topic = sequencer.ensure_topic(&topic)?;
-                let starts =
-                    sequencer.send(topic, runs, any_queue, sequence.take(), transaction.take())?;
+                let starts = match fingerprint {
+                    Some(own) => sequencer.send_unless_seen(topic, runs, any_queue, own),
+                    None => {
+                        sequencer.send(topic, runs, any_queue, sequence.take(), transaction.take())
+                    }
+                }?;
                 first_due.inspect(|&due| self.timers.expect(topic, due));
                 Ok(Some(starts))
             });

@@ -170,7 +170,7 @@ impl Sends {
             let queues = natural(command.optional(names.queues)?);
             Box::pin(routes::create_on_first_use(node, topic, queues)).await?;
         }
-        let (stored, pending) = node.send(send).await?.split();
+        let (stored, pending) = node.send_unnumbered(send).await?.split();
         let receipt = Receipt { ticket, placements: stored.placements, id };
         self.unconfirmed += receipt.messages();
         self.line.push_back((pending, receipt));

@@ -5,6 +5,7 @@
 
 mod producers;
 mod progress;
+mod seen;
 mod snapshot;
 mod subscription;
 mod topic;
@@ -18,11 +19,11 @@ use prost::Message as _;
 pub use subscription::{Ending, Subscription};
 pub use topic::{Bounds, TimerState, Topic};
 
-use self::producers::Producers;
+use self::{producers::Producers, seen::SeenSends};
 use super::{
     Error, Generation, GroupId, Result, Settings, SubscriptionId,
     limits::{DEAD_LETTER_PREFIX, abridged},
-    record::{self, Change, Counters, GroupSpec, Record},
+    record::{self, Change, Counters, Fingerprint, GroupSpec, PartStart, Record},
 };
 
 /// Message numbers jump by this much with each term. It is more than can be unsynced, so a number
@@ -41,6 +42,7 @@ pub struct Ledger {
     generations: BTreeMap<Generation, SubscriptionId>,
     transactions: BTreeMap<MessageNumber, OpenTransaction>,
     producers: Producers,
+    seen: SeenSends,
 }
 
 /// A half message that awaits its decision.
@@ -96,6 +98,7 @@ impl Ledger {
         touched: &mut Touched,
     ) -> Applied {
         self.counters.time_ms = entry.time.0;
+        self.seen.trim(entry.time);
         match &entry.payload {
             Payload::Blank if self.counters.next_number == 0 => {
                 self.counters.next_number = NUMBER_JUMP
@@ -135,6 +138,7 @@ impl Ledger {
     fn change(&mut self, change: Change, touched: &mut Touched) -> Applied {
         match change {
             Change::Sent(sent) => self.producers.remember(sent),
+            Change::Seen(seen) => self.seen.remember(seen),
             Change::Advanced(advanced) => {
                 self.generation_mut(advanced.generation)?.advance(&advanced)
             }
@@ -364,6 +368,11 @@ impl Ledger {
 
     pub fn transactions(&self) -> &BTreeMap<MessageNumber, OpenTransaction> {
         &self.transactions
+    }
+
+    /// Where the send with this fingerprint went, if its window is still open.
+    pub fn recall_seen(&self, fingerprint: Fingerprint, now: Timestamp) -> Option<&[PartStart]> {
+        self.seen.recall(fingerprint, now)
     }
 
     /// What is known of a producer's sequence number.

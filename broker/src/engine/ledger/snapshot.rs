@@ -32,6 +32,7 @@ impl Ledger {
             self.transactions.iter().map(|(&number, transaction)| transaction.record(number)),
         );
         changes.extend(self.producers.snapshot().map(Change::Sent));
+        changes.extend(self.seen.snapshot().map(Change::Seen));
         changes.push(Change::Counters(self.counters));
         changes.into_iter().collect()
     }

@@ -257,6 +257,7 @@ fn edit_topic(spec: &mut TopicSpec, settings: v1::TopicSettings) -> Result<()> {
     }
     spec.queues = queues;
     spec.ttl_ms = settings.ttl_ms.unwrap_or(spec.ttl_ms);
+    spec.dedup_window_ms = settings.dedup_window_ms.unwrap_or(spec.dedup_window_ms);
     spec.dead_letter_expired = settings.dead_letter_expired.unwrap_or(spec.dead_letter_expired);
     Ok(())
 }
