@@ -196,3 +196,22 @@ async fn a_sender_that_reads_no_replies_holds_up_no_other() {
     api.try_send(request(15)).await.unwrap();
     drop(deaf);
 }
+
+#[tokio::test]
+async fn taking_one_message_at_a_time_crosses_an_expired_backlog_with_few_writes() {
+    let disk = FaultyDisk::new();
+    let options = Options { segment_bytes: 8 << 20, ..Options::default() };
+    let Served { api, .. } = &serve_with(&disk, options).await;
+    api.send("t", vec![expiring(1, keyed("k", "stale")); 10_000]).await;
+    api.send("t", [keyed("k", "first"), keyed("k", "second")]).await;
+    pass(now_ms() + 10).await;
+
+    let (before, one) = (disk.steps(), ReceiveRequest { max_messages: 1, ..receiving("t", "g") });
+    for body in ["first", "second"] {
+        let taken = api.take(&one, 1).await;
+        assert_eq!(bodies(&taken), [body]);
+        api.ack(&taken).await.unwrap();
+    }
+    assert_eq!(api.progress("g").await.expired, 10_000);
+    assert!(disk.steps() - before < 1000, "{} steps", disk.steps() - before);
+}

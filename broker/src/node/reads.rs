@@ -21,6 +21,8 @@ use crate::engine::{
 const SCATTER_MAX: usize = 16;
 /// How much one step of a SQL scan reads.
 const SQL_STEP_BYTES: usize = 4 << 20;
+/// Expired messages take no room, so a load reads this far even when it has none.
+const LOAD_BYTES_MIN: usize = 64 << 10;
 
 impl Log {
     /// Runs `job` at once if all that it reads is `recent`, and otherwise on the blocking pool.
@@ -108,7 +110,7 @@ pub fn load(
 ) -> Result<Excerpt> {
     let read_bytes = room.bytes.saturating_mul(if wanted.len() > 1 { SCATTER_MAX } else { 1 });
     let ranges: Vec<_> = wanted.iter().map(|portion| portion.offsets.clone()).collect();
-    let stored = store.read(topic, queue, &ranges, read_bytes.max(1))?;
+    let stored = store.read(topic, queue, &ranges, read_bytes.max(LOAD_BYTES_MIN))?;
     let mut excerpt = excerpt(&stored, wanted, room, freshness);
     // A slice keeps its whole run in memory for as long as a slow client leaves it unread.
     if excerpt.bytes * SCATTER_MAX

@@ -53,6 +53,8 @@ const DELIVERY_BYTES: u64 = 1 << 20;
 /// How many deliveries the keys of a queue are spread over. More would overlap better with their
 /// acks, but each has to read the same stretch of the log.
 const KEYED_DELIVERIES: u64 = 6;
+/// An expired backlog is crossed this many messages at a time, however little credit a member has.
+const SWEEP_MESSAGES: u64 = 1024;
 const MEMBERS_MAX: usize = 65_536;
 /// Nothing more is delivered while this many leases are out.
 const LEASES_MAX: usize = 250_000;
@@ -143,6 +145,8 @@ pub struct Dispatcher {
     issued: Range<u64>,
     /// Of the latest delivery, to guess how many messages fit in the next.
     bytes_per_message: u64,
+    /// The latest grant held only expired messages.
+    all_expired: bool,
     events: Vec<Event>,
 }
 
@@ -160,6 +164,7 @@ impl Dispatcher {
             grace: None,
             issued: first_lease..first_lease,
             bytes_per_message: 1024,
+            all_expired: false,
             events: Vec::new(),
         };
         dispatcher.inherit_leases(subscription, now);
@@ -219,11 +224,15 @@ impl Dispatcher {
     pub fn take(&mut self, id: MemberId, now: Now) -> Option<Offer> {
         let units = Some(self.members.share(id, self.ready_units())).filter(|&units| units > 0)?;
         let member = self.members.get(id)?;
-        let room_bytes = (member.terms.prefetch_bytes - member.held_bytes).min(DELIVERY_BYTES);
-        let messages = member.credit().min(room_bytes.div_ceil(self.bytes_per_message));
-        let keyed_messages = KEYED_DELIVERIES * DELIVERY_BYTES / self.bytes_per_message;
-        let mut quota =
-            Quota { messages, units, keyed_messages: keyed_messages.min(member.terms.prefetch) };
+        let mut room_bytes = (member.terms.prefetch_bytes - member.held_bytes).min(DELIVERY_BYTES);
+        let mut messages = member.credit().min(room_bytes.div_ceil(self.bytes_per_message));
+        let mut keyed_messages =
+            (KEYED_DELIVERIES * DELIVERY_BYTES / self.bytes_per_message).min(member.terms.prefetch);
+        if self.all_expired && messages < SWEEP_MESSAGES {
+            // Expired messages take no room, and no room still holds one message.
+            (messages, keyed_messages, room_bytes) = (SWEEP_MESSAGES, 4 * SWEEP_MESSAGES, 0);
+        }
+        let mut quota = Quota { messages, units, keyed_messages };
         let (holder, detached) = (member.terms.identity.clone(), member.terms.detached);
 
         let mut grants = Vec::new();
@@ -245,6 +254,7 @@ impl Dispatcher {
 
     /// Starts a lease on what `excerpt` holds, and takes back the rest of its grant.
     pub fn loaded(&mut self, id: LeaseId, mut excerpt: Excerpt, now: Now) -> Option<v1::Delivery> {
+        self.all_expired = excerpt.runs.is_empty() && !excerpt.expired.is_empty();
         self.edit_lease(id, now, |lane, hold, context| {
             excerpt
                 .expired
