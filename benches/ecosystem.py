@@ -60,12 +60,12 @@ def java(run: Run, name: str, environment: Mapping[str, str] | None = None) -> N
     options = [f"@{PROJECT}/java.options", f"-Duser.home={run.data}"]
     classes = f"{output}/{name}/classes:{(output / name / 'classpath').read_text()}"
     variables = {**run.broker.environment, "ROCKETMQ_HOME": str(run.data), **(environment or {})}
-    requests = {"? kill": run.broker.kill, "? start": run.broker.start}
+    requests = {"? kill\n": run.broker.kill, "? start\n": run.broker.start}
     command = ["java", *options, "-cp", classes, f"{name}.Main"]
     with start(command, environment=variables, folder=run.data) as program:
-        while line := program.read_line().strip():
+        while line := program.read_line():
             program.require_loopback()
-            print(line, flush=True)
+            print(line, end="", flush=True)
             if line in requests:
                 requests[line]()
                 program.tell("")
