@@ -70,13 +70,14 @@ impl QueueLocks {
         Ok(true)
     }
 
-    /// Frees a lock. False if `client` does not hold it.
+    /// Frees a lock. False if `client` does not hold it, or if its twin on another open link does.
     pub fn unlock(
         &mut self,
         sequencer: &mut Sequencer,
         name: SubscriptionName<'_>,
         queue: u32,
         client: &str,
+        link: Link,
     ) -> bool {
         let queue = QueueId(queue);
         let holds = |own: &&Subscription| own.holders.get(&queue).is_some_and(|own| own == client);
@@ -84,6 +85,10 @@ impl QueueLocks {
         else {
             return false;
         };
+        if self.grants.get(&(id, queue)).and_then(|grant| grant.link).is_some_and(|own| own != link)
+        {
+            return false;
+        }
         sequencer.hand_queue(id, queue, "");
         self.grants.remove(&(id, queue));
         true

@@ -62,6 +62,17 @@ fn a_lock_whose_connection_closed_lasts_only_as_long_as_clients_trust_one() {
 }
 
 #[test]
+fn of_two_clients_with_one_id_only_the_holder_can_unlock() {
+    let (mut sequencer, now) = (sequencer(Ledger::default()), Instant::now());
+    let mut locks = QueueLocks::new(now);
+    assert_eq!(locks.lock(&mut sequencer, NAME, 0, "a", Link(2), now), Ok(true));
+    assert!(!locks.unlock(&mut sequencer, NAME, 0, "a", Link(1)));
+    assert_eq!(locks.lock(&mut sequencer, NAME, 0, "b", Link(3), now), Ok(false));
+    locks.handle_disconnect(Link(2));
+    assert!(locks.unlock(&mut sequencer, NAME, 0, "a", Link(4)));
+}
+
+#[test]
 fn after_a_restart_a_lock_is_its_holders_alone_for_as_long_as_clients_trust_one() {
     let mut before = sequencer(Ledger::default());
     grants(&mut before, [("a", 0)]);

@@ -210,13 +210,15 @@ impl Node {
     /// Frees those of the queues that `client` holds, for members that may be waiting for them.
     pub fn unlock_queues<'a>(
         &self,
+        link: Link,
         client: &str,
         queues: impl Iterator<Item = GroupQueue<'a>>,
     ) -> Result<Pending<()>> {
         self.log_commits();
         let Pulling { rosters, locks, .. } = &mut *self.pulling.lock();
         self.log.sequence(|sequencer| {
-            let freed = queues.filter(|at| locks.unlock(sequencer, at.name(), at.queue, client));
+            let freed =
+                queues.filter(|at| locks.unlock(sequencer, at.name(), at.queue, client, link));
             let groups: BTreeSet<_> = freed.map(|at| at.group).collect();
             groups.into_iter().for_each(|group| rosters.rebalance(group));
             Ok(())

@@ -170,7 +170,7 @@ pub(super) async fn lock(session: &Session, command: &Command<'_>) -> Answer {
 
 pub(super) async fn unlock(session: &Session, command: &Command<'_>) -> Answer {
     let (node, locking) = (session.node(), command.json::<Locking>()?);
-    node.confirm(node.unlock_queues(&locking.client_id, locking.places())?).await?;
+    node.confirm(node.unlock_queues(session.link, &locking.client_id, locking.places())?).await?;
     Ok(Reply::default())
 }
 
