@@ -9,7 +9,7 @@ from .meter import idle_row, timed_phases
 from .model import Plan, Row, body_bytes
 from .process import Child, start
 
-COUNTS = {"lone": 10_000, "many": 150_000, "bulk": 800_000, "read": 800_000, "wake": 4_000}
+COUNTS = {"lone": 10_000, "many": 150_000, "bulk": 800_000, "read": 800_000, "wake": 2_000}
 
 
 def run(plan: Plan) -> Iterator[Row]:
