@@ -70,7 +70,7 @@ class _Server:
     def send(self, workload: str, count: int) -> Row:
         payload = self.folder / "payload"
         payload.write_bytes(os.urandom(body_bytes(workload)))
-        options = ["--create", "--purge", "--maxbytes", "16GB", "--payload", str(payload)]
+        options = ["--create", "--purge", "--maxbytes", "4GB", "--payload", str(payload)]
         row = self.bench(workload, count, *options)
         stored = self._info("stream", "info", STREAM)["state"]["messages"]
         expect_count(f"NATS stream after {workload}", stored, count)
