@@ -1,9 +1,3 @@
-import java.io.BufferedReader;
-import java.io.InputStreamReader;
-import java.time.Duration;
-import java.util.*;
-import java.util.concurrent.Semaphore;
-import java.util.concurrent.atomic.AtomicReference;
 import org.apache.kafka.clients.admin.*;
 import org.apache.kafka.clients.consumer.*;
 import org.apache.kafka.clients.producer.*;
@@ -11,12 +5,19 @@ import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.serialization.*;
 
+import java.io.BufferedReader;
+import java.io.InputStreamReader;
+import java.time.Duration;
+import java.util.*;
+import java.util.concurrent.Semaphore;
+import java.util.concurrent.atomic.AtomicReference;
+
 /**
  * Loads Kafka through its Java client: {@code KafkaLoad ADDRESS WORKLOAD:COUNT:BYTES...}.
  *
  * <p>The loops are those of Kafka's own performance tools, which cannot bound the sends in flight
- * and time only whole milliseconds. All workloads run twice in this one JVM, and the second round is
- * timed, in the phases that meter.py describes.
+ * and time only whole milliseconds. All workloads run twice in this one JVM, and the second round
+ * is timed, in the phases that meter.py describes.
  */
 public class KafkaLoad {
     static final BufferedReader INPUT = new BufferedReader(new InputStreamReader(System.in));
@@ -81,7 +82,8 @@ public class KafkaLoad {
         } else {
             settings.put("batch.size", Math.max(16 * 1024, 2 * inFlight * job.sizeBytes));
             settings.put("linger.ms", 0);
-            // Each request costs a sync, so letting sends gather behind one request doubles the rate.
+            // Each request costs a sync, so letting sends gather behind one request doubles the
+            // rate.
             settings.put("max.in.flight.requests.per.connection", 1);
         }
         var bodies = new byte[1024][job.sizeBytes];
@@ -92,41 +94,67 @@ public class KafkaLoad {
         int stride = Math.max(1, job.count / 200_000);
         var latenciesNs = new long[(job.count + stride - 1) / stride];
 
-        try (var producer = new KafkaProducer<>(settings, new ByteArraySerializer(), new ByteArraySerializer())) {
+        try (var producer =
+                new KafkaProducer<>(
+                        settings, new ByteArraySerializer(), new ByteArraySerializer())) {
             producer.partitionsFor(partition.topic());
-            // A new topic's leader refuses sends for a moment, and a retry would wait in the timed phase.
+            // A new topic's leader refuses sends for a moment, and a retry would wait in the timed
+            // phase.
             expect("a new topic", endOffset(partition), 0);
-            phase(job, latenciesNs, () -> {
-                for (int sent = 0; sent < job.count; sent++) {
-                    if (inFlight > 0) room.acquire();
-                    int sample = sent % stride == 0 ? sent / stride : -1;
-                    long beganNs = sample < 0 ? 0 : System.nanoTime();
-                    var record = new ProducerRecord<byte[], byte[]>(partition.topic(), bodies[sent % bodies.length]);
-                    producer.send(record, (stored, error) -> {
-                        if (error != null) failure.set(error);
-                        if (sample >= 0) latenciesNs[sample] = System.nanoTime() - beganNs;
-                        if (inFlight > 0) room.release();
+            phase(
+                    job,
+                    latenciesNs,
+                    () -> {
+                        for (int sent = 0; sent < job.count; sent++) {
+                            if (inFlight > 0) room.acquire();
+                            int sample = sent % stride == 0 ? sent / stride : -1;
+                            long beganNs = sample < 0 ? 0 : System.nanoTime();
+                            var record =
+                                    new ProducerRecord<byte[], byte[]>(
+                                            partition.topic(), bodies[sent % bodies.length]);
+                            producer.send(
+                                    record,
+                                    (stored, error) -> {
+                                        if (error != null) failure.set(error);
+                                        if (sample >= 0)
+                                            latenciesNs[sample] = System.nanoTime() - beganNs;
+                                        if (inFlight > 0) room.release();
+                                    });
+                        }
+                        producer.flush();
+                    },
+                    () -> {
+                        if (failure.get() != null) throw failure.get();
+                        expect("the topic after " + job.workload, endOffset(partition), job.count);
                     });
-                }
-                producer.flush();
-            }, () -> {
-                if (failure.get() != null) throw failure.get();
-                expect("the topic after " + job.workload, endOffset(partition), job.count);
-            });
         }
     }
 
     static void read(Job job, TopicPartition partition) throws Exception {
-        var settings = settings("receive.buffer.bytes", 2 << 20, "check.crcs", false, "max.poll.records", 10_000);
-        try (var consumer = new KafkaConsumer<>(settings, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {
+        var settings =
+                settings(
+                        "receive.buffer.bytes",
+                        2 << 20,
+                        "check.crcs",
+                        false,
+                        "max.poll.records",
+                        10_000);
+        try (var consumer =
+                new KafkaConsumer<>(
+                        settings, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {
             consumer.assign(List.of(partition));
             consumer.seek(partition, 0);
             consumer.partitionsFor(partition.topic());
-            phase(job, null, () -> {
-                for (long next = 0; next < job.count; ) {
-                    for (var record : consumer.poll(POLL)) expect("the reader", record.offset(), next++);
-                }
-            }, () -> {});
+            phase(
+                    job,
+                    null,
+                    () -> {
+                        for (long next = 0; next < job.count; ) {
+                            for (var record : consumer.poll(POLL))
+                                expect("the reader", record.offset(), next++);
+                        }
+                    },
+                    () -> {});
         }
     }
 
@@ -136,22 +164,41 @@ public class KafkaLoad {
         var changes = List.of(new AlterConfigOp(earliest, AlterConfigOp.OpType.SET));
         var resource = new ConfigResource(ConfigResource.Type.GROUP, group);
         admin.incrementalAlterConfigs(Map.of(resource, changes)).all().get();
-        var settings = settings("group.id", group, "receive.buffer.bytes", 2 << 20, "check.crcs", false);
-        try (var consumer = new KafkaShareConsumer<>(settings, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {
+        var settings =
+                settings("group.id", group, "receive.buffer.bytes", 2 << 20, "check.crcs", false);
+        try (var consumer =
+                new KafkaShareConsumer<>(
+                        settings, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {
             consumer.subscribe(List.of(job.topic()));
             var seen = new BitSet(job.count);
-            // Joining is slow, so the clock starts at the first delivery. Each poll acks the one before.
-            while (seen.isEmpty()) consumer.poll(POLL).forEach(record -> seen.set((int) record.offset()));
-            var rest = new Job(job.workload, job.count - seen.cardinality(), job.sizeBytes, job.timed);
-            phase(rest, null, () -> {
-                while (!seen.get(job.count - 1)) consumer.poll(POLL).forEach(record -> seen.set((int) record.offset()));
-                for (var error : consumer.commitSync().values()) if (error.isPresent()) throw error.get();
-            }, () -> {
-                expect("the share consumer", seen.cardinality(), job.count);
-                var offsets = admin.listShareGroupOffsets(Map.of(group, new ListShareGroupOffsetsSpec()));
-                long lag = offsets.partitionsToOffsetInfo(group).get().get(job.partition()).lag().orElseThrow();
-                expect("the share group's lag", lag, 0);
-            });
+            // Joining is slow, so the clock starts at the first delivery. Each poll acks the one
+            // before.
+            while (seen.isEmpty())
+                consumer.poll(POLL).forEach(record -> seen.set((int) record.offset()));
+            var rest =
+                    new Job(job.workload, job.count - seen.cardinality(), job.sizeBytes, job.timed);
+            phase(
+                    rest,
+                    null,
+                    () -> {
+                        while (!seen.get(job.count - 1))
+                            consumer.poll(POLL).forEach(record -> seen.set((int) record.offset()));
+                        for (var error : consumer.commitSync().values())
+                            if (error.isPresent()) throw error.get();
+                    },
+                    () -> {
+                        expect("the share consumer", seen.cardinality(), job.count);
+                        var offsets =
+                                admin.listShareGroupOffsets(
+                                        Map.of(group, new ListShareGroupOffsetsSpec()));
+                        long lag =
+                                offsets.partitionsToOffsetInfo(group)
+                                        .get()
+                                        .get(job.partition())
+                                        .lag()
+                                        .orElseThrow();
+                        expect("the share group's lag", lag, 0);
+                    });
         }
     }
 
@@ -167,13 +214,21 @@ public class KafkaLoad {
         String sends = "\"sent_bytes\": 0";
         if (latenciesNs != null) {
             Arrays.sort(latenciesNs);
-            sends = String.format(Locale.ROOT, "\"sent_bytes\": %d, \"median_us\": %f, \"p99_us\": %f",
-                    (long) job.count * job.sizeBytes,
-                    latenciesNs[latenciesNs.length / 2] / 1e3,
-                    latenciesNs[latenciesNs.length * 99 / 100] / 1e3);
+            sends =
+                    String.format(
+                            Locale.ROOT,
+                            "\"sent_bytes\": %d, \"median_us\": %f, \"p99_us\": %f",
+                            (long) job.count * job.sizeBytes,
+                            latenciesNs[latenciesNs.length / 2] / 1e3,
+                            latenciesNs[latenciesNs.length * 99 / 100] / 1e3);
         }
-        System.out.printf(Locale.ROOT, "{\"workload\": \"%s\", \"messages\": %d, \"rate\": %f, %s}%n",
-                job.workload, job.count, job.count / seconds, sends);
+        System.out.printf(
+                Locale.ROOT,
+                "{\"workload\": \"%s\", \"messages\": %d, \"rate\": %f, %s}%n",
+                job.workload,
+                job.count,
+                job.count / seconds,
+                sends);
     }
 
     static void edge(String name) throws Exception {
@@ -182,16 +237,21 @@ public class KafkaLoad {
     }
 
     static long endOffset(TopicPartition partition) throws Exception {
-        return admin.listOffsets(Map.of(partition, OffsetSpec.latest())).partitionResult(partition).get().offset();
+        return admin.listOffsets(Map.of(partition, OffsetSpec.latest()))
+                .partitionResult(partition)
+                .get()
+                .offset();
     }
 
     static void expect(String what, long found, long expected) {
-        if (found != expected) throw new IllegalStateException(what + ": expected " + expected + ", found " + found);
+        if (found != expected)
+            throw new IllegalStateException(what + ": expected " + expected + ", found " + found);
     }
 
     static Map<String, Object> settings(Object... pairs) {
         var settings = new HashMap<String, Object>(Map.of("bootstrap.servers", address));
-        for (int at = 0; at < pairs.length; at += 2) settings.put((String) pairs[at], pairs[at + 1]);
+        for (int at = 0; at < pairs.length; at += 2)
+            settings.put((String) pairs[at], pairs[at + 1]);
         return settings;
     }
 }

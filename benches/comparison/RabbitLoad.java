@@ -1,6 +1,7 @@
 import com.rabbitmq.client.ConnectionFactory;
 import com.rabbitmq.perf.Log;
 import com.rabbitmq.perf.PerfTest;
+
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 
@@ -16,14 +17,18 @@ public class RabbitLoad {
         var factory = new ConnectionFactory();
         factory.setUri(arguments[0]);
         var input = new BufferedReader(new InputStreamReader(System.in));
-        try (var connection = factory.newConnection(); var channel = connection.createChannel()) {
+        try (var connection = factory.newConnection();
+                var channel = connection.createChannel()) {
             for (String line; (line = input.readLine()) != null; ) {
                 String[] words = line.split(" ", 2);
                 int messages = 0;
                 if (words[0].equals("test")) {
-                    var options = new PerfTest.PerfTestOptions().setSystemExiter(status -> {
-                        if (status != 0) System.exit(status);
-                    });
+                    var options =
+                            new PerfTest.PerfTestOptions()
+                                    .setSystemExiter(
+                                            status -> {
+                                                if (status != 0) System.exit(status);
+                                            });
                     PerfTest.main(("--uri " + arguments[0] + " " + words[1]).split(" "), options);
                 } else {
                     messages = channel.queueDelete(words[1]).getMessageCount();

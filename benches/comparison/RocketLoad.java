@@ -1,9 +1,3 @@
-import java.io.BufferedReader;
-import java.io.InputStreamReader;
-import java.util.*;
-import java.util.concurrent.*;
-import java.util.concurrent.atomic.AtomicReference;
-import java.util.function.Consumer;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.listener.*;
 import org.apache.rocketmq.client.exception.MQClientException;
@@ -11,8 +5,16 @@ import org.apache.rocketmq.client.producer.*;
 import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
 import org.apache.rocketmq.common.message.*;
 
+import java.io.BufferedReader;
+import java.io.InputStreamReader;
+import java.util.*;
+import java.util.concurrent.*;
+import java.util.concurrent.atomic.AtomicReference;
+import java.util.function.Consumer;
+
 /**
- * Loads a broker through RocketMQ's Remoting client: {@code RocketLoad ADDRESS WORKLOAD:COUNT:BYTES...}.
+ * Loads a broker through RocketMQ's Remoting client: {@code RocketLoad ADDRESS
+ * WORKLOAD:COUNT:BYTES...}.
  *
  * <p>It does not know which broker it talks to. Each workload runs untimed first, in this one JVM,
  * and is then timed in the phases that meter.py describes.
@@ -103,50 +105,63 @@ public class RocketLoad {
 
     static void sendAlone(Job job, Topic topic) throws Exception {
         var latenciesNs = new long[job.count];
-        phase(job, latenciesNs, () -> {
-            for (int sent = 0; sent < job.count; sent++) {
-                long beganNs = System.nanoTime();
-                requireSynced(producer.send(topic.message(sent)));
-                latenciesNs[sent] = System.nanoTime() - beganNs;
-            }
-        }, () -> expectStored(job, topic));
+        phase(
+                job,
+                latenciesNs,
+                () -> {
+                    for (int sent = 0; sent < job.count; sent++) {
+                        long beganNs = System.nanoTime();
+                        requireSynced(producer.send(topic.message(sent)));
+                        latenciesNs[sent] = System.nanoTime() - beganNs;
+                    }
+                },
+                () -> expectStored(job, topic));
     }
 
     static void send(Job job, Topic topic, int inFlight, int batchMessages) throws Exception {
         var room = new Semaphore(inFlight);
         var failure = new AtomicReference<Throwable>();
         var latenciesNs = new long[(job.count + batchMessages - 1) / batchMessages];
-        phase(job, latenciesNs, () -> {
-            for (int request = 0; request < latenciesNs.length && failure.get() == null; request++) {
-                room.acquire();
-                int own = request, first = request * batchMessages;
-                var batch = new ArrayList<Message>(batchMessages);
-                for (int at = first; at < Math.min(first + batchMessages, job.count); at++) batch.add(topic.message(at));
-                long beganNs = System.nanoTime();
-                var callback = new SendCallback() {
-                    public void onSuccess(SendResult result) {
-                        latenciesNs[own] = System.nanoTime() - beganNs;
-                        try {
-                            requireSynced(result);
-                            room.release();
-                        } catch (IllegalStateException unsynced) {
-                            onException(unsynced);
-                        }
-                    }
+        phase(
+                job,
+                latenciesNs,
+                () -> {
+                    for (int request = 0;
+                            request < latenciesNs.length && failure.get() == null;
+                            request++) {
+                        room.acquire();
+                        int own = request, first = request * batchMessages;
+                        var batch = new ArrayList<Message>(batchMessages);
+                        for (int at = first; at < Math.min(first + batchMessages, job.count); at++)
+                            batch.add(topic.message(at));
+                        long beganNs = System.nanoTime();
+                        var callback =
+                                new SendCallback() {
+                                    public void onSuccess(SendResult result) {
+                                        latenciesNs[own] = System.nanoTime() - beganNs;
+                                        try {
+                                            requireSynced(result);
+                                            room.release();
+                                        } catch (IllegalStateException unsynced) {
+                                            onException(unsynced);
+                                        }
+                                    }
 
-                    public void onException(Throwable error) {
-                        failure.set(error);
-                        room.release();
+                                    public void onException(Throwable error) {
+                                        failure.set(error);
+                                        room.release();
+                                    }
+                                };
+                        if (batchMessages == 1) producer.send(batch.get(0), callback);
+                        else producer.send(batch, callback);
                     }
-                };
-                if (batchMessages == 1) producer.send(batch.get(0), callback);
-                else producer.send(batch, callback);
-            }
-            room.acquire(inFlight);
-        }, () -> {
-            if (failure.get() != null) throw new IllegalStateException("a send failed", failure.get());
-            expectStored(job, topic);
-        });
+                    room.acquire(inFlight);
+                },
+                () -> {
+                    if (failure.get() != null)
+                        throw new IllegalStateException("a send failed", failure.get());
+                    expectStored(job, topic);
+                });
     }
 
     static void read(Job job, Topic topic) throws Exception {
@@ -154,39 +169,60 @@ public class RocketLoad {
         var missing = new CountDownLatch(job.count);
         var joined = new CountDownLatch(1);
         var go = new CompletableFuture<Void>();
-        var consumer = consumer(topic, messages -> {
-            joined.countDown();
-            go.join();
-            synchronized (seen) {
-                for (MessageExt message : messages) {
-                    int place = (int) message.getQueueOffset() * QUEUES + message.getQueueId();
-                    if (seen.get(place) || message.getBody().length != job.sizeBytes) continue;
-                    seen.set(place);
-                    missing.countDown();
-                }
-            }
-        });
-        // The client waits a second before it takes its queues, so the clock starts at the first delivery.
+        var consumer =
+                consumer(
+                        topic,
+                        messages -> {
+                            joined.countDown();
+                            go.join();
+                            synchronized (seen) {
+                                for (MessageExt message : messages) {
+                                    int place =
+                                            (int) message.getQueueOffset() * QUEUES
+                                                    + message.getQueueId();
+                                    if (seen.get(place)
+                                            || message.getBody().length != job.sizeBytes) continue;
+                                    seen.set(place);
+                                    missing.countDown();
+                                }
+                            }
+                        });
+        // The client waits a second before it takes its queues, so the clock starts at the first
+        // delivery.
         consumer.start();
         joined.await(PATIENCE_SECONDS, TimeUnit.SECONDS);
-        phase(job, null, () -> {
-            go.complete(null);
-            missing.await(PATIENCE_SECONDS, TimeUnit.SECONDS);
-        }, () -> expect("the push consumer", job.count - missing.getCount(), job.count));
+        phase(
+                job,
+                null,
+                () -> {
+                    go.complete(null);
+                    missing.await(PATIENCE_SECONDS, TimeUnit.SECONDS);
+                },
+                () -> expect("the push consumer", job.count - missing.getCount(), job.count));
         consumer.shutdown();
     }
 
-    /** Times each send until a push consumer, which has nothing else to do, is handed its message. */
+    /**
+     * Times each send until a push consumer, which has nothing else to do, is handed its message.
+     */
     static void wake(Job job, Topic topic) throws Exception {
         var arrivalsNs = new LinkedBlockingQueue<Long>();
-        var consumer = consumer(topic, messages -> messages.forEach(each -> arrivalsNs.add(System.nanoTime())));
+        var consumer =
+                consumer(
+                        topic,
+                        messages -> messages.forEach(each -> arrivalsNs.add(System.nanoTime())));
         consumer.start();
         var latenciesNs = new long[job.count];
         // One message through each queue shows that the consumer is waiting on all of them.
         for (int sent = 0; sent < QUEUES; sent++) passOne(topic, sent, arrivalsNs);
-        phase(job, latenciesNs, () -> {
-            for (int sent = 0; sent < job.count; sent++) latenciesNs[sent] = passOne(topic, sent, arrivalsNs);
-        }, () -> expect("repeated deliveries", arrivalsNs.size(), 0));
+        phase(
+                job,
+                latenciesNs,
+                () -> {
+                    for (int sent = 0; sent < job.count; sent++)
+                        latenciesNs[sent] = passOne(topic, sent, arrivalsNs);
+                },
+                () -> expect("repeated deliveries", arrivalsNs.size(), 0));
         consumer.shutdown();
     }
 
@@ -194,21 +230,25 @@ public class RocketLoad {
         long beganNs = System.nanoTime();
         requireSynced(producer.send(topic.message(number), topic.queues.get(number % QUEUES)));
         Long arrivedNs = arrivalsNs.poll(PATIENCE_SECONDS, TimeUnit.SECONDS);
-        if (arrivedNs == null) throw new IllegalStateException("message " + number + " never arrived");
+        if (arrivedNs == null)
+            throw new IllegalStateException("message " + number + " never arrived");
         return arrivedNs - beganNs;
     }
 
     /** The only member of a new group, not yet started. */
-    static DefaultMQPushConsumer consumer(Topic topic, Consumer<List<MessageExt>> handler) throws Exception {
+    static DefaultMQPushConsumer consumer(Topic topic, Consumer<List<MessageExt>> handler)
+            throws Exception {
         var consumer = new DefaultMQPushConsumer("bench-" + ++groups);
         consumer.setNamesrvAddr(address);
         consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         consumer.setConsumeMessageBatchMaxSize(32);
         consumer.subscribe(topic.name, "*");
-        consumer.registerMessageListener((MessageListenerConcurrently) (messages, context) -> {
-            handler.accept(messages);
-            return ConsumeConcurrentlyStatus.CONSUME_SUCCESS;
-        });
+        consumer.registerMessageListener(
+                (MessageListenerConcurrently)
+                        (messages, context) -> {
+                            handler.accept(messages);
+                            return ConsumeConcurrentlyStatus.CONSUME_SUCCESS;
+                        });
         return consumer;
     }
 
@@ -224,13 +264,21 @@ public class RocketLoad {
         String sends = "\"sent_bytes\": 0";
         if (latenciesNs != null) {
             Arrays.sort(latenciesNs);
-            sends = String.format(Locale.ROOT, "\"sent_bytes\": %d, \"median_us\": %f, \"p99_us\": %f",
-                    (long) job.count * job.sizeBytes,
-                    latenciesNs[latenciesNs.length / 2] / 1e3,
-                    latenciesNs[latenciesNs.length * 99 / 100] / 1e3);
+            sends =
+                    String.format(
+                            Locale.ROOT,
+                            "\"sent_bytes\": %d, \"median_us\": %f, \"p99_us\": %f",
+                            (long) job.count * job.sizeBytes,
+                            latenciesNs[latenciesNs.length / 2] / 1e3,
+                            latenciesNs[latenciesNs.length * 99 / 100] / 1e3);
         }
-        System.out.printf(Locale.ROOT, "{\"workload\": \"%s\", \"messages\": %d, \"rate\": %f, %s}%n",
-                job.workload, job.count, job.count / seconds, sends);
+        System.out.printf(
+                Locale.ROOT,
+                "{\"workload\": \"%s\", \"messages\": %d, \"rate\": %f, %s}%n",
+                job.workload,
+                job.count,
+                job.count / seconds,
+                sends);
     }
 
     static void edge(String name) throws Exception {
@@ -239,7 +287,8 @@ public class RocketLoad {
     }
 
     static void requireSynced(SendResult result) {
-        if (result.getSendStatus() != SendStatus.SEND_OK) throw new IllegalStateException("not synced: " + result);
+        if (result.getSendStatus() != SendStatus.SEND_OK)
+            throw new IllegalStateException("not synced: " + result);
     }
 
     /** RocketMQ indexes a message after it has confirmed it, so its count may take a moment. */
@@ -254,6 +303,7 @@ public class RocketLoad {
     }
 
     static void expect(String what, long found, long expected) {
-        if (found != expected) throw new IllegalStateException(what + ": expected " + expected + ", found " + found);
+        if (found != expected)
+            throw new IllegalStateException(what + ": expected " + expected + ", found " + found);
     }
 }

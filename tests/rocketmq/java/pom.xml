@@ -54,7 +54,13 @@
         <groupId>com.spotify.fmt</groupId>
         <artifactId>fmt-maven-plugin</artifactId>
         <version>2.25</version>
-        <configuration><style>aosp</style></configuration>
+        <configuration>
+          <style>aosp</style>
+          <!-- The benchmark's load programs have no Maven project of their own. -->
+          <additionalSourceDirectories>
+            <directory>${project.basedir}/../../../benches/comparison</directory>
+          </additionalSourceDirectories>
+        </configuration>
       </plugin>
     </plugins>
   </build>
