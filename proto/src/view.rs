@@ -36,6 +36,7 @@ pub struct MessageView<'a> {
     /// The encoded `Origin`, which only the broker writes.
     pub origin: Option<&'a [u8]>,
     pub retries: u32,
+    pub priority: Option<u32>,
     /// A field that this version does not know. Readers pass over it. The broker refuses it, as
     /// ignoring one could drop a promise that its sender relies on.
     pub unknown_field: Option<u64>,
@@ -79,6 +80,7 @@ impl<'a> MessageView<'a> {
                 (15, Value::Bytes(host)) => view.born_host = text(host)?,
                 (16, Value::Bytes(origin)) => view.origin = Some(origin),
                 (17, Value::Number(retries)) => view.retries = retries as u32,
+                (18, Value::Number(priority)) => view.priority = Some(priority as u32),
                 (field, _) => view.unknown_field = Some(field),
             }
         }
@@ -191,6 +193,7 @@ mod tests {
             born_at_ms: 1_700_000_000_000,
             born_host: "shop:4000".into(),
             retries: 2,
+            priority: Some(0),
             origin: None,
         }
     }
@@ -210,6 +213,7 @@ mod tests {
             born_at_ms: view.born_at_ms,
             born_host: view.born_host.into(),
             retries: view.retries,
+            priority: view.priority,
             origin: None,
         }
     }
