@@ -31,6 +31,7 @@ ROCKETMQ_SETTINGS = {
     "traceTopicEnable": "true",
 }
 APOGEE_FLAGS = (
+    "--http=off",
     f"--delay-levels={','.join(DELAY_LEVELS)}",
     "--check-after=1s",
     "--check-interval=1s",

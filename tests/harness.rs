@@ -30,6 +30,7 @@ pub struct Broker {
     process: Option<Process>,
     address: String,
     remoting: String,
+    http: String,
     flags: Vec<String>,
     environment: Vec<(String, String)>,
     earlier_logs: String,
@@ -53,6 +54,7 @@ impl Broker {
         let mut broker = Self {
             process: None,
             remoting: address.clone(),
+            http: address.clone(),
             address,
             flags: Vec::new(),
             environment: environment.iter().map(|&(k, v)| (k.into(), v.into())).collect(),
@@ -73,6 +75,9 @@ impl Broker {
         if let Some(address) = ready.split(' ').find_map(|part| part.strip_prefix("remoting=")) {
             self.remoting = address.into();
         }
+        if let Some(address) = ready.split(' ').find_map(|part| part.strip_prefix("http=")) {
+            self.http = address.into();
+        }
         self.process = Some(process);
     }
 
@@ -88,6 +93,9 @@ impl Broker {
         command.arg(self.data_dir()).args(&self.flags).envs(self.environment.iter().cloned());
         if !self.flags.iter().any(|flag| flag.starts_with("--remoting")) {
             command.args(["--remoting", &self.remoting]);
+        }
+        if !self.flags.iter().any(|flag| flag.split('=').next() == Some("--http")) {
+            command.args(["--http", &self.http]);
         }
         if !self.flags.iter().any(|flag| flag.starts_with("--segment-size")) {
             command.args(["--segment-size", "8MiB"]);
@@ -131,6 +139,11 @@ impl Broker {
     /// The Remoting address, as `HOST:PORT`.
     pub fn remoting_address(&self) -> &str {
         &self.remoting
+    }
+
+    /// The address of the console and the metrics, as `HOST:PORT`.
+    pub fn http_address(&self) -> &str {
+        &self.http
     }
 
     /// Everything logged so far, across restarts.

@@ -410,7 +410,8 @@ fn serve_refuses_a_remoting_address_that_is_busy_or_beyond_loopback() {
         ("--remoting", "0.0.0.0:0", "--allow-anonymous"),
         ("--advertise", "0.0.0.0", "clients can reach"),
     ] {
-        let mut serve = apogee(&["serve", "--grpc", "127.0.0.1:0", flag, value, "--data"]);
+        let mut serve =
+            apogee(&["serve", "--grpc=127.0.0.1:0", "--http=off", flag, value, "--data"]);
         run(serve.arg(data.path()), "").fails_with(cause);
     }
 }

@@ -79,6 +79,7 @@ def serve(
     """The server's address is that of Remoting if it is on, and otherwise that of gRPC."""
     options = ["--data", str(folder / "data"), "--grpc", f"{LOOPBACK}:0", "--flush", flush]
     options += ["--remoting", f"{LOOPBACK}:0" if remoting else "off"]
+    options += ["--http", f"{LOOPBACK}:0"]
     began = time.perf_counter()
     with start([binary, "serve", *options]) as child:
         ready = child.read_line()

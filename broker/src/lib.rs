@@ -6,5 +6,6 @@
 
 pub mod engine;
 pub mod grpc;
+pub mod http;
 pub mod node;
 pub mod remoting;

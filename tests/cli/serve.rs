@@ -10,6 +10,8 @@ fn serve(address: &str, data: impl AsRef<std::path::Path>) -> Command {
         "8MiB",
         "--remoting",
         "off",
+        "--http",
+        "off",
         "--grpc",
         address,
         "--data",

@@ -11,6 +11,7 @@ mod edit;
 mod group;
 mod lines;
 mod message;
+mod monitoring;
 mod output;
 mod printer;
 mod progress;

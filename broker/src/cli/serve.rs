@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use apogee_broker::{
     engine::Settings,
-    grpc,
+    grpc, http,
     node::Node,
     remoting::{self, Advertised},
 };
@@ -20,7 +20,7 @@ use apogee_storage::{FileDisk, FlushMode, Options};
 use bytesize::ByteSize;
 use tokio::net::TcpListener;
 
-use super::{signals, values};
+use super::{monitoring, signals, values};
 
 /// Threads for cold reads and SQL scans.
 const READ_THREADS_MAX: usize = 8;
@@ -45,6 +45,8 @@ pub struct Args {
     /// Where to listen for RocketMQ's classic clients, as both name server and broker, or `off`
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9876", value_parser = listening)]
     remoting: Listening,
+    #[command(flatten)]
+    monitoring: monitoring::Args,
     /// The Remoting address to hand to clients [default: the one that each connected to]
     #[arg(long, value_name = "HOST[:PORT]", value_parser = advertised)]
     advertise: Option<Advertised>,
@@ -96,7 +98,7 @@ enum Flush {
 
 /// The address of a listener that can be turned off.
 #[derive(Clone, Copy, Debug)]
-struct Listening(Option<SocketAddr>);
+pub struct Listening(pub Option<SocketAddr>);
 
 const SEGMENT_BYTES_MAX: u64 = 1 << 30;
 const MESSAGE_BYTES_MAX: u64 = 128 << 20;
@@ -106,7 +108,7 @@ fn address(text: &str) -> Result<SocketAddr> {
     found.ok().flatten().context("write HOST:PORT, as in 127.0.0.1:8081")
 }
 
-fn listening(text: &str) -> Result<Listening> {
+pub fn listening(text: &str) -> Result<Listening> {
     (text != "off").then(|| address(text)).transpose().map(Listening)
 }
 
@@ -146,7 +148,8 @@ fn size<const MIN_BYTES: u64>(text: &str) -> Result<u64> {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        for address in [self.grpc].into_iter().chain(self.remoting.0) {
+        for address in [self.grpc].into_iter().chain(self.remoting.0).chain(self.monitoring.http.0)
+        {
             ensure!(
                 address.ip().to_canonical().is_loopback() || self.allow_anonymous,
                 "{address} is beyond loopback, where anyone who can connect could send, read and \
@@ -158,11 +161,7 @@ impl Args {
             "--max-message-size may be {} at most; keep larger data elsewhere and send its address",
             ByteSize(MESSAGE_BYTES_MAX)
         );
-        tracing_subscriber::fmt()
-            .with_writer(std::io::stderr)
-            .with_target(false)
-            .log_internal_errors(false)
-            .init();
+        self.monitoring.start_logging();
         // One core is left to the writer, as each hop between threads costs as much as a request.
         let spare_cores =
             || std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1));
@@ -181,6 +180,10 @@ impl Args {
         let listener = listen(self.grpc, "--grpc").await?;
         let classic = match self.remoting.0 {
             Some(address) => Some(listen(address, "--remoting, or pass --remoting off").await?),
+            None => None,
+        };
+        let web = match self.monitoring.http.0 {
+            Some(address) => Some(listen(address, "--http, or pass --http off").await?),
             None => None,
         };
         let address = listener.local_addr()?;
@@ -204,6 +207,12 @@ impl Args {
                 None => address.to_string(),
             };
             tracing::info!(%address, "serving Remoting, with routes to {advertised}");
+        }
+        if let Some(listener) = web {
+            let address = listener.local_addr()?;
+            ready += &format!(" http={address}");
+            tracing::info!(%address, "serving the console and metrics");
+            tokio::spawn(http::serve(node.clone(), listener));
         }
         let classic = classic.map(|listener| {
             tokio::spawn(remoting::serve(node.clone(), listener, self.advertise.clone()))
