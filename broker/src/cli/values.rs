@@ -1,9 +1,13 @@
 //! How durations, times, places and filters are written on the command line.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{
+    ops::RangeInclusive,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use apogee_client::{Filter, Start, proto};
+use bytesize::ByteSize;
 
 /// The most items that the broker lists in one answer.
 pub const MAX_LISTED: u32 = 1000;
@@ -16,6 +20,14 @@ pub fn duration(text: &str) -> Result<Duration> {
 
 pub fn positive_duration(text: &str) -> Result<Duration> {
     Some(duration(text)?).filter(|duration| !duration.is_zero()).context("it must be more than 0")
+}
+
+pub fn size_within(text: &str, allowed_bytes: RangeInclusive<u64>) -> Result<u64> {
+    let size: ByteSize = text.parse().ok().context("write a size such as 64MiB")?;
+    let (min, max) = (ByteSize(*allowed_bytes.start()), ByteSize(*allowed_bytes.end()));
+    ensure!(size >= min, "it must be {min} at least");
+    ensure!(size <= max, "it may be {max} at most");
+    Ok(size.0)
 }
 
 /// Rounds up, because the protocol gives 0 a meaning of its own, such as "never".

@@ -1,0 +1,81 @@
+//! Where the broker listens, and what it tells clients to connect to.
+
+use std::{
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    num::NonZeroU16,
+};
+
+use anyhow::{Context, Result, ensure};
+use apogee_broker::remoting::Advertised;
+use tokio::net::TcpListener;
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Listeners")]
+pub struct Flags {
+    /// Where to listen for gRPC. Port 0 picks a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8081", value_parser = address)]
+    pub grpc: SocketAddr,
+    /// Where to listen for RocketMQ's classic clients, as both name server and broker, or `off`
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9876", value_parser = listening)]
+    pub remoting: Listening,
+    /// The Remoting address to hand to clients [default: the one that each connected to]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = advertised)]
+    pub advertise: Option<Advertised>,
+    /// Listen beyond loopback, where anyone who can connect may send, read and delete
+    #[arg(long)]
+    pub allow_anonymous: bool,
+}
+
+impl Flags {
+    pub fn check(&self, http: Listening) -> Result<()> {
+        for address in [self.grpc].into_iter().chain(self.remoting.0).chain(http.0) {
+            ensure!(
+                address.ip().to_canonical().is_loopback() || self.allow_anonymous,
+                "{address} is beyond loopback, where anyone who can connect could send, read and \
+                 delete; listen on 127.0.0.1, or pass --allow-anonymous if the network is trusted",
+            );
+        }
+        Ok(())
+    }
+}
+
+/// The address of a listener that can be turned off.
+#[derive(Clone, Copy, Debug)]
+pub struct Listening(pub Option<SocketAddr>);
+
+pub fn address(text: &str) -> Result<SocketAddr> {
+    let found = text.to_socket_addrs().map(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+    found.ok().flatten().context("write HOST:PORT, as in 127.0.0.1:8081")
+}
+
+pub fn listening(text: &str) -> Result<Listening> {
+    (text != "off").then(|| address(text)).transpose().map(Listening)
+}
+
+/// A name need not resolve here: it is the clients who must reach it.
+fn advertised(text: &str) -> Result<Advertised> {
+    const REMEDY: &str = "write the HOST or HOST:PORT that clients can reach, as in 10.0.0.5:9876";
+    let (host, port) = match text.rsplit_once(':') {
+        _ if text.parse::<IpAddr>().is_ok() || text.ends_with(']') => (text, None),
+        Some((host, port)) => (host, Some(port.parse::<NonZeroU16>().ok().context(REMEDY)?.get())),
+        None => (text, None),
+    };
+    let (host, ip) = match host.trim_matches(['[', ']']).parse() {
+        Ok(ip @ IpAddr::V4(_)) => (ip.to_string(), Some(ip)),
+        Ok(ip @ IpAddr::V6(_)) => (format!("[{ip}]"), Some(ip)),
+        Err(_) => {
+            let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
+            ensure!(!host.is_empty() && host.bytes().all(allowed), REMEDY);
+            (host.into(), address(&format!("{host}:0")).ok().map(|found| found.ip()))
+        }
+    };
+    ensure!(ip.is_none_or(|ip| !ip.is_unspecified()), REMEDY);
+    Ok(Advertised { host, ip, port })
+}
+
+pub async fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| {
+        format!("cannot listen on {address}; stop what is using it, or choose another address with {flag}")
+    })
+}

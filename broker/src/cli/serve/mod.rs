@@ -1,0 +1,128 @@
+//! `apogee serve`: runs the broker until a signal stops it.
+//!
+//! Each group of flags has a file of its own, with the checks and conversions that belong to it.
+
+mod limits;
+mod listeners;
+mod storage;
+
+use std::{io::Write, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use apogee_broker::{
+    grpc, http,
+    node::Node,
+    remoting::{self, Advertised},
+};
+use apogee_storage::FileDisk;
+
+use self::listeners::listen;
+pub use self::listeners::{Listening, listening};
+use super::{monitoring, signals};
+
+/// Threads for cold reads and SQL scans.
+const READ_THREADS_MAX: usize = 8;
+/// How long a stop waits for clients to take their last answers.
+const STOP_GRACE: Duration = Duration::from_secs(1);
+
+const EXAMPLES: &str = "\
+Examples:
+  apogee serve
+  apogee serve --data /var/lib/apogee --grpc 10.0.0.5:8081 --allow-anonymous
+  apogee serve --remoting 0.0.0.0:9876 --advertise mq.example.com:19876 --allow-anonymous";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    storage: storage::Flags,
+    #[command(flatten)]
+    listeners: listeners::Flags,
+    #[command(flatten)]
+    limits: limits::Flags,
+    #[command(flatten, next_help_heading = "Monitoring")]
+    monitoring: monitoring::Args,
+    /// Threads that serve connections [default: one less than the cores]
+    #[arg(long, value_name = "N", help_heading = None)]
+    threads: Option<std::num::NonZeroUsize>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        self.listeners.check(self.monitoring.http)?;
+        self.monitoring.start_logging();
+        // One core is left to the writer, as each hop between threads costs as much as a request.
+        let spare_cores =
+            || std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1));
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(self.threads.map_or_else(spare_cores, Into::into))
+            .max_blocking_threads(READ_THREADS_MAX)
+            .enable_all()
+            .build()?;
+        let result = runtime.block_on(self.serve());
+        runtime.shutdown_background();
+        result
+    }
+
+    async fn serve(self) -> Result<()> {
+        let stop = signals::stop_token()?;
+        let listener = listen(self.listeners.grpc, "--grpc").await?;
+        let classic = match self.listeners.remoting.0 {
+            Some(address) => Some(listen(address, "--remoting, or pass --remoting off").await?),
+            None => None,
+        };
+        let web = match self.monitoring.http.0 {
+            Some(address) => Some(listen(address, "--http, or pass --http off").await?),
+            None => None,
+        };
+        let address = listener.local_addr()?;
+        let disk = Arc::new(FileDisk::open(&self.storage.data)?);
+        let node = Node::open(disk, self.storage.options(), self.limits.settings())?;
+        let mut ready = format!("ready grpc={address}");
+        if let Some(listener) = &classic {
+            let address = listener.local_addr()?;
+            ready += &format!(" remoting={address}");
+            let advertised = match &self.listeners.advertise {
+                Some(Advertised { host, port, .. }) => {
+                    format!("{host}:{}", port.unwrap_or(address.port()))
+                }
+                None if address.ip().is_unspecified() => {
+                    "the address that each client connects to".into()
+                }
+                None => address.to_string(),
+            };
+            tracing::info!(%address, "serving Remoting, with routes to {advertised}");
+        }
+        if let Some(listener) = web {
+            let address = listener.local_addr()?;
+            ready += &format!(" http={address}");
+            tracing::info!(%address, "serving the console and metrics");
+            tokio::spawn(http::serve(node.clone(), listener));
+        }
+        let classic = classic.map(|listener| {
+            tokio::spawn(remoting::serve(node.clone(), listener, self.listeners.advertise.clone()))
+        });
+        let mut server = tokio::spawn(grpc::serve(node.clone(), listener));
+        tracing::info!(%address, data = ?self.storage.data, flush = ?self.storage.flush, "serving");
+        // The broker serves whether or not anyone reads its output.
+        writeln!(std::io::stdout(), "{ready}").ok();
+
+        let served = tokio::select! {
+            served = &mut server => Some(served),
+            _ = node.failed() => None,
+            () = stop.cancelled() => None,
+        };
+        node.stop();
+        let served = match served {
+            Some(served) => served,
+            None => tokio::time::timeout(STOP_GRACE, server).await.unwrap_or(Ok(Ok(()))),
+        };
+        if let Some(classic) = classic {
+            // Clients that have not taken their answers by now go without.
+            let _ = tokio::time::timeout(STOP_GRACE, classic).await;
+        }
+        node.close()?;
+        tracing::info!("stopped");
+        Ok(served??)
+    }
+}
