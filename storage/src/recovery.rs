@@ -24,7 +24,7 @@ use crate::document::Document;
 use crate::error::Result;
 use crate::folder::{CHECKPOINT, Folder, MANIFEST, SEGMENT, is_kind, is_ours, is_unfinished};
 use crate::index::Index;
-use crate::log::manifest::{Listing, Manifest};
+use crate::log::manifest::{Listing, Manifest, SharedManifest};
 use crate::log::segment::{Chain, FRAMES_START, Segment};
 use crate::log::walk::{BAD_FRAME, Remains, Walk};
 use crate::log::{self, Place, Reader, Tail};
@@ -82,9 +82,12 @@ pub fn open(
     seal(&folder, &names, &mut manifest, &ends)?;
 
     let tip = index.tip();
+    let tail = Tail::new(options.tail_cache_bytes, &manifest);
+    let manifest = Arc::new(SharedManifest::new(folder.clone(), manifest));
     let store = Arc::new(Store {
         index,
-        tail: Tail::new(options.tail_cache_bytes, &manifest),
+        tail,
+        manifest: manifest.clone(),
         reader: Reader::new(folder.clone()),
         checkpoints: Checkpoints::new(folder.clone(), &options, cluster, &checkpoint),
     });

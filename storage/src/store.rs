@@ -4,10 +4,12 @@
 //! [`Store::is_recent`] says otherwise, but never while holding a lock that publishing needs.
 
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
 
 use crate::checkpoint::Checkpoints;
 use crate::error::Result;
 use crate::index::{HeldPart, Index, Need, Row, Seek};
+use crate::log::manifest::SharedManifest;
 use crate::log::{Place, Reader, Tail};
 use crate::{
     Cut, Flushed, MessageNumber, Posting, QueueId, Run, Span, StoreError, StoredRun, Timestamp,
@@ -20,6 +22,8 @@ pub struct Store {
     pub(crate) index: Index,
     pub(crate) tail: Tail,
     pub(crate) reader: Reader,
+    #[allow(dead_code)]
+    pub(crate) manifest: Arc<SharedManifest>,
     pub(crate) checkpoints: Checkpoints,
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Place;
-use super::manifest::{Listing, Manifest};
+use super::manifest::{Listing, SharedManifest};
 use super::segment::Segment;
 use super::tail::Piece;
 use super::writer::Shared;
@@ -61,13 +61,13 @@ impl Flushed {
 #[derive(Debug)]
 pub struct Flusher {
     shared: Arc<Shared>,
-    manifest: Manifest,
+    manifest: Arc<SharedManifest>,
     /// The unsealed segment, and the listing that would seal it after its last synced entry.
     unsealed: Option<(Arc<Segment>, Listing)>,
 }
 
 impl Flusher {
-    pub(super) fn new(shared: Arc<Shared>, manifest: Manifest) -> Flusher {
+    pub(super) fn new(shared: Arc<Shared>, manifest: Arc<SharedManifest>) -> Flusher {
         Flusher { shared, manifest, unsealed: None }
     }
 
@@ -107,7 +107,7 @@ impl Flusher {
     fn sync_through(&mut self, written: &Written) -> Result<()> {
         let Written { segment, piece, end_index } = written;
         segment.file.sync()?;
-        if self.manifest.chain().previous != segment.id {
+        if self.unsealed.as_ref().is_none_or(|(listed, _)| listed.id != segment.id) {
             self.seal(Some(Listing::unsealed(segment, *end_index)))?;
         }
         // The tail cache has these bytes, and reusing their pages is cheaper than drawing new ones.
@@ -123,10 +123,8 @@ impl Flusher {
     /// Seals the last segment and lists the next one, in one step.
     fn seal(&mut self, next: Option<Listing>) -> Result<()> {
         let last = self.unsealed.take();
-        for listing in last.iter().map(|&(_, sealed)| sealed).chain(next) {
-            self.manifest.list(listing);
-        }
-        self.manifest.store(&self.shared.folder)?;
+        let listings = last.iter().map(|&(_, sealed)| sealed).chain(next);
+        self.manifest.update(|manifest| listings.for_each(|listing| manifest.list(listing)))?;
         last.map_or(Ok(()), |(segment, sealed)| segment.trim(sealed.length_bytes))
     }
 }

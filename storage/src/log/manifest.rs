@@ -3,6 +3,8 @@
 //! No entry is reported durable before its segment is listed here, so a listed file that is
 //! missing or short is an error, never an empty log. Only the last segment may be unsealed.
 
+use parking_lot::{Mutex, MutexGuard};
+
 use super::Tip;
 use super::segment::{Chain, Segment, SegmentId};
 use crate::document::Document;
@@ -89,5 +91,37 @@ impl Manifest {
 
     pub fn store(&self, folder: &Folder) -> Result<()> {
         self.save(folder, MANIFEST)
+    }
+}
+
+/// The manifest of an open store, behind the one lock that all who change it share.
+///
+/// A change holds the lock while it syncs, so nothing on the path of a message takes it but the
+/// flush that begins a segment.
+#[derive(Debug)]
+pub(crate) struct SharedManifest {
+    folder: Folder,
+    stored: Mutex<Manifest>,
+}
+
+impl SharedManifest {
+    pub fn new(folder: Folder, stored: Manifest) -> SharedManifest {
+        SharedManifest { folder, stored: Mutex::new(stored) }
+    }
+
+    /// What the disk holds. It stays so while the guard lives.
+    pub fn lock(&self) -> MutexGuard<'_, Manifest> {
+        self.stored.lock()
+    }
+
+    /// Makes a change durable. After a failure the disk holds the old manifest or the new one, and
+    /// the next change starts from the old.
+    pub fn update(&self, edit: impl FnOnce(&mut Manifest)) -> Result<()> {
+        let mut stored = self.lock();
+        let mut edited = stored.clone();
+        edit(&mut edited);
+        edited.store(&self.folder)?;
+        *stored = edited;
+        Ok(())
     }
 }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::flusher::{Flushed, Flusher, Written};
 use super::frame::{self, FRAME_BYTES_MAX, HEADER_BYTES};
-use super::manifest::Manifest;
+use super::manifest::SharedManifest;
 use super::segment::{Chain, FRAMES_START, Segment};
 use super::tail::Piece;
 use super::{Place, Tip};
@@ -35,12 +35,12 @@ const ZERO_BYTES_MAX: u64 = 2 << 20;
 pub(crate) fn start(
     folder: Folder,
     options: &Options,
-    manifest: Manifest,
+    manifest: Arc<SharedManifest>,
     tip: Tip,
 ) -> (Writer, Flusher) {
     let head = Head {
         mode: options.flush,
-        chain: manifest.chain(),
+        chain: manifest.lock().chain(),
         tip,
         marked: tip.next_index,
         active: None,
