@@ -8,6 +8,7 @@
 //! - A [`Dispatcher`] decides which member of a group gets which message of a topic.
 //! - Groups that read by offsets have a [`roster`], queue [`locks`] and [`retry`] copies instead.
 
+pub mod attendance;
 pub mod clock;
 pub mod copies;
 pub mod dispatcher;
@@ -19,6 +20,7 @@ pub mod intake;
 pub mod ledger;
 pub mod limits;
 pub mod locks;
+pub mod message_type;
 mod offset_set;
 pub mod offsets;
 #[cfg(test)]

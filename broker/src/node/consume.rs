@@ -8,7 +8,7 @@ use super::{Consumer, Node, Pending, send::refusal};
 use crate::engine::{
     Dispatcher, Error, Generation, Result,
     clock::Now,
-    dispatcher::{Identity, LeaseId, Terms},
+    dispatcher::{Identity, LeaseId, Packing, Terms},
     filter::Filter,
     ledger::SubscriptionName,
     limits::{self, CLIENT_NAME_BYTES_MAX},
@@ -33,7 +33,7 @@ pub struct Receipt {
 impl Node {
     /// Joins a group for as long as the consumer lives. `address` is the peer's.
     pub async fn subscribe(&self, join: &v1::Join, address: String) -> Result<Consumer> {
-        self.join(join, address, false).await
+        self.join(join, address, false, Packing::Paced).await
     }
 
     /// Leases up to `join.prefetch` messages beyond the call, waiting up to `wait_ms` for a first.
@@ -43,8 +43,19 @@ impl Node {
         address: String,
         wait_ms: u64,
     ) -> Result<(Generation, Vec<v1::Delivery>)> {
+        self.receive_packed(join, address, wait_ms, Packing::Paced).await
+    }
+
+    /// As [`Self::receive`], for a consumer that works through a delivery as `packing` says.
+    pub async fn receive_packed(
+        &self,
+        join: &v1::Join,
+        address: String,
+        wait_ms: u64,
+        packing: Packing,
+    ) -> Result<(Generation, Vec<v1::Delivery>)> {
         let deadline = tokio::time::Instant::now() + limits::check_wait(wait_ms)?;
-        let consumer = self.join(join, address, true).await?;
+        let consumer = self.join(join, address, true, packing).await?;
         let generation = consumer.dispatch.generation;
         loop {
             let given_up = async {
@@ -117,7 +128,13 @@ impl Node {
         outcome
     }
 
-    async fn join(&self, join: &v1::Join, address: String, detached: bool) -> Result<Consumer> {
+    async fn join(
+        &self,
+        join: &v1::Join,
+        address: String,
+        detached: bool,
+        packing: Packing,
+    ) -> Result<Consumer> {
         let name =
             SubscriptionName { group: &join.group, topic: &join.topic, member: &join.member };
         let filter = Filter::new(join.filter.as_ref())?;
@@ -145,6 +162,7 @@ impl Node {
             )?,
             limit: limits::check_count("the limit", join.limit, u64::MAX, u64::MAX)?,
             detached,
+            packing,
         };
 
         self.log_commits();
@@ -177,6 +195,12 @@ impl Node {
                 (Some((generation, source)), _) => match Filter::new(source.as_ref())? {
                     current if current == filter => generation,
                     current => {
+                        if let Some(dispatch) = registry.get(generation) {
+                            let own = |caller: &Identity| {
+                                !caller.client.is_empty() && *caller == *terms.identity
+                            };
+                            dispatch.forget_caller(own);
+                        }
                         registry.vacate(generation).map_err(|members| Error::FilterConflict {
                             group: join.group.clone(),
                             topic: join.topic.clone(),

@@ -90,6 +90,10 @@ impl Dispatches {
 }
 
 impl Registry<'_> {
+    pub fn get(&self, generation: Generation) -> Option<&Dispatch> {
+        self.running.get(&generation).map(Arc::as_ref)
+    }
+
     /// The dispatcher of `generation`, which is started if need be.
     pub fn open(&mut self, log: &Arc<Log>, generation: Generation) -> Result<Arc<Dispatch>> {
         if let Some(dispatch) = self.running.get(&generation) {
@@ -171,7 +175,7 @@ impl Registry<'_> {
 }
 
 impl Dispatch {
-    fn name(&self) -> SubscriptionName<'_> {
+    pub(super) fn name(&self) -> SubscriptionName<'_> {
         let [group, topic, member] = &self.names;
         SubscriptionName { group, topic, member }
     }
@@ -181,6 +185,12 @@ impl Dispatch {
         self.log.applied(self.basis.clone()).await?;
         self.log.catch_up().await?;
         self.refresh()
+    }
+
+    /// No longer counts the last caller as a member, if it is the one that `is_meant` picks.
+    pub fn forget_caller(&self, is_meant: impl Fn(&Identity) -> bool) {
+        let last_caller = &mut self.state.lock().last_caller;
+        last_caller.take_if(|(_, caller)| is_meant(caller));
     }
 
     fn refresh(&self) -> Result<()> {
@@ -341,7 +351,7 @@ impl Dispatch {
         })
     }
 
-    async fn bury(self: &Arc<Self>, mut burial: Burial) -> Result<()> {
+    pub(super) async fn bury(self: &Arc<Self>, mut burial: Burial) -> Result<()> {
         let this = self.clone();
         let job = move |store: &apogee_storage::Store| {
             let stored = store.read(this.topic, burial.queue, &burial.wanted(), BURIAL_BYTES)?;
@@ -349,8 +359,8 @@ impl Dispatch {
         };
         let (letters, burial) = self.log.read_cold(job).await?;
         let logged = self.with_state(|state, now| {
-            state.dispatcher.buried(burial, now);
-            self.propose(state, letters, now)
+            let wanted = state.dispatcher.buried(burial, now);
+            self.propose(state, if wanted { letters } else { Vec::new() }, now)
         });
         self.log.applied(logged?).await
     }

@@ -16,6 +16,7 @@ mod reads;
 mod retries;
 mod search;
 mod send;
+mod singly;
 mod timers;
 mod transactions;
 mod writer;
@@ -30,6 +31,8 @@ pub use log::{Pending, Watcher};
 pub use pull::Reader;
 pub use pulling::GroupQueue;
 pub use queues::{PullTerms, QueueState, Sought};
+pub use send::Repeats;
+pub use singly::{Attendee, Settlement};
 use tokio_util::sync::CancellationToken;
 pub use transactions::Checker;
 

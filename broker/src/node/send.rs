@@ -8,25 +8,37 @@ use crate::engine::{
     intake::{self, Intake, Terms},
 };
 
+/// Long enough for every retry of a client that reuses an id for nothing else.
+const RETRY_WINDOW_MS: u64 = 60_000;
+
+/// What it means when a client that numbers no requests repeats a send's ids and bodies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Repeats {
+    /// It may mean to send them twice, so they are stored again unless the topic has a window.
+    Ambiguous,
+    /// It is retrying.
+    Retries,
+}
+
 impl Node {
     /// Checks and sequences a send. Sends are stored in the order in which this returns.
     pub async fn send(&self, request: v1::SendRequest) -> Result<Pending<v1::SendResponse>> {
-        self.sequence_send(request, false).await
+        self.sequence_send(request, None).await
     }
 
-    /// As [`Self::send`], for clients that number no requests. If the topic has a window for it,
-    /// their repeats are known by ids and bodies.
+    /// As [`Self::send`], for clients that number no requests.
     pub async fn send_unnumbered(
         &self,
         request: v1::SendRequest,
+        repeats: Repeats,
     ) -> Result<Pending<v1::SendResponse>> {
-        self.sequence_send(request, true).await
+        self.sequence_send(request, Some(repeats)).await
     }
 
     async fn sequence_send(
         &self,
         request: v1::SendRequest,
-        unnumbered: bool,
+        repeats: Option<Repeats>,
     ) -> Result<Pending<v1::SendResponse>> {
         Sequencer::check_send(&request)?;
         let v1::SendRequest { topic, batch, queue, mut sequence, independent, mut transaction } =
@@ -40,9 +52,15 @@ impl Node {
             (None, Some(_)) => Err(Error::NoTopic(topic.clone())),
         };
 
+        // A half message that is sent twice on purpose may have been rolled back the first time.
+        let repeats = repeats.filter(|&own| own == Repeats::Retries || transaction.is_none());
         let deduplicating = |ledger: &Ledger| {
-            let topic = unnumbered.then(|| ledger.find_topic(&topic)).flatten()?;
-            (topic.spec.dedup_window_ms > 0).then(|| topic.id())
+            let (repeats, topic) = (repeats?, ledger.find_topic(&topic)?);
+            match (topic.spec.dedup_window_ms, repeats) {
+                (0, Repeats::Ambiguous) => None,
+                (0, Repeats::Retries) => Some((topic.id(), RETRY_WINDOW_MS)),
+                (window_ms, _) => Some((topic.id(), window_ms)),
+            }
         };
 
         // The batch is checked outside the lock, so its topic may be created anew meanwhile.
@@ -59,7 +77,9 @@ impl Node {
             };
             let Intake { runs, any_queue, first_due, routes, refusals } =
                 intake::check(batch.clone(), terms)?;
-            let fingerprint = deduplicated.and_then(|topic| Sequencer::fingerprint(topic, &runs));
+            let once = deduplicated.and_then(|(topic, window_ms)| {
+                Some((Sequencer::fingerprint(topic, &runs)?, window_ms))
+            });
             let sequenced = self.log.sequence_with(&mut permit, |sequencer| {
                 if order_queues(sequencer.ledger())? != terms.order_queues
                     || deduplicated.is_some() && deduplicating(sequencer.ledger()) != deduplicated
@@ -70,8 +90,10 @@ impl Node {
                     return Ok(Some(Vec::new()));
                 }
                 let topic = sequencer.ensure_topic(&topic)?;
-                let starts = match fingerprint {
-                    Some(own) => sequencer.send_unless_seen(topic, runs, any_queue, own),
+                let starts = match once {
+                    Some(once) => {
+                        sequencer.send_unless_seen(topic, runs, any_queue, transaction.take(), once)
+                    }
                     None => {
                         sequencer.send(topic, runs, any_queue, sequence.take(), transaction.take())
                     }

@@ -17,6 +17,7 @@ use crate::engine::{
     Error, QueueKind, Result,
     copies::Copies,
     excerpt::{Room, Single, singles},
+    ledger::OpenTransaction,
     limits::{self, LISTED_MAX},
     record::{Event, EventKind},
 };
@@ -168,12 +169,17 @@ impl Node {
 
     pub fn checker(self: &Arc<Self>, producer_group: String) -> Result<Checker> {
         limits::check_group_name("producer group", &producer_group)?;
-        Ok(Checker {
-            node: self.clone(),
-            producer_group,
-            from: MessageNumber(0),
-            due: VecDeque::new(),
-        })
+        Ok(self.checker_of(move |open, _| *open.producer_group == producer_group))
+    }
+
+    /// Finds checks for the transactions that `answerable` picks, given each with its topic's name.
+    /// It is called under the ledger's lock.
+    pub fn checker_of(
+        self: &Arc<Self>,
+        answerable: impl Fn(&OpenTransaction, &str) -> bool + Send + Sync + 'static,
+    ) -> Checker {
+        let (node, answerable) = (self.clone(), Box::new(answerable));
+        Checker { node, answerable, from: MessageNumber(0), due: VecDeque::new() }
     }
 
     pub async fn recheck(&self, transaction: u64) -> Result<()> {
@@ -248,12 +254,19 @@ pub(super) fn was_committed(
 
 /// Finds checks for one live producer. Only a check that a producer takes is counted, and as the
 /// checkers of a group pause at random, they take turns.
-#[derive(Debug)]
 pub struct Checker {
     node: Arc<Node>,
-    producer_group: String,
+    answerable: Box<Answerable>,
     from: MessageNumber,
     due: VecDeque<MessageNumber>,
+}
+
+type Answerable = dyn Fn(&OpenTransaction, &str) -> bool + Send + Sync;
+
+impl std::fmt::Debug for Checker {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Checker").field("due", &self.due).finish_non_exhaustive()
+    }
 }
 
 impl Checker {
@@ -294,7 +307,9 @@ impl Checker {
         let mut open = ledger.transactions().range(self.from..);
         for (&number, open) in open.by_ref().take(CHECKER_STRIDE) {
             if open.wants_check(&self.node.settings, now)
-                && *open.producer_group == self.producer_group
+                && ledger
+                    .topic(open.topic)
+                    .is_some_and(|own| (self.answerable)(open, &own.spec.name))
             {
                 self.due.push_back(number);
             }

@@ -23,7 +23,7 @@ use crate::{
         limits::RETRY_PREFIX,
         retry::{SendBack, Wish},
     },
-    node::Pending,
+    node::{Pending, Repeats},
 };
 
 /// Of the messages on one connection that await their confirmation.
@@ -170,7 +170,7 @@ impl Sends {
             let queues = natural(command.optional(names.queues)?);
             Box::pin(routes::create_on_first_use(node, topic, queues)).await?;
         }
-        let (stored, pending) = node.send_unnumbered(send).await?.split();
+        let (stored, pending) = node.send_unnumbered(send, Repeats::Ambiguous).await?.split();
         let receipt = Receipt { ticket, placements: stored.placements, id };
         self.unconfirmed += receipt.messages();
         self.line.push_back((pending, receipt));

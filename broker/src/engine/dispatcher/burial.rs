@@ -8,7 +8,7 @@ use apogee_proto::v1::{self, DeadReason};
 use apogee_storage::{MessageNumber, QueueId, Run, StoredRun};
 
 use super::{
-    Dispatcher, LeaseId,
+    Dispatcher, LeaseId, Packing, Ticket,
     lane::{Quota, Setback},
 };
 use crate::engine::{
@@ -77,8 +77,12 @@ impl Burial {
 impl Dispatcher {
     pub fn poll_burial(&mut self, now: Now) -> Option<Burial> {
         let queue = self.lanes.doomed.next()?;
-        let mut quota =
-            Quota { messages: MESSAGES_AT_ONCE_MAX, units: u64::MAX, keyed_messages: 0 };
+        let mut quota = Quota {
+            messages: MESSAGES_AT_ONCE_MAX,
+            units: u64::MAX,
+            keyed_messages: 0,
+            packing: Packing::Paced,
+        };
         let (hold, doomed) = self.lanes.edit(queue, now, |lane, context| {
             let hold = lane.take(true, &mut quota, context);
             let doomed = hold
@@ -98,7 +102,24 @@ impl Dispatcher {
         })
     }
 
-    pub fn buried(&mut self, burial: Burial, now: Now) {
+    /// The burial of a message that a consumer holds. Unlike a rejection, it leaves the later
+    /// messages of its key with that consumer.
+    pub fn condemn(&self, Ticket { lease, queue, offset, .. }: Ticket) -> Burial {
+        let retry = self.lanes.get(queue).expect("a lease has a lane").progress.retry(offset);
+        let failures = retry.failures.saturating_add(1);
+        let retry = Retry { failures, doom: Some(DeadReason::Rejected), ..retry };
+        let doomed = vec![(offset..offset + 1, retry)];
+        Burial { queue, lease, doomed, keep_expired: false, until: u64::MAX }
+    }
+
+    /// False if a condemned message was settled meanwhile, so that its letter must be dropped.
+    pub fn buried(&mut self, burial: Burial, now: Now) -> bool {
+        let held = |lease: &super::Lease| {
+            burial.doomed.iter().all(|(offsets, _)| lease.hold.contains(offsets.start))
+        };
+        if !self.leases.get(&burial.lease).is_some_and(held) {
+            return false;
+        }
         self.give_back(burial.lease, burial.until..u64::MAX, Setback::Released, now);
         for (offsets, retry) in
             burial.doomed.iter().take_while(|(offsets, _)| offsets.start < burial.until)
@@ -113,5 +134,6 @@ impl Dispatcher {
                 if burial.keeps(retry) { EventKind::DeadLettered } else { EventKind::Expired };
             self.note(kind, burial.queue, offsets);
         }
+        true
     }
 }

@@ -28,6 +28,7 @@ impl Dispatcher {
                         detached: true,
                         since: now.instant,
                         deadline: Some(now.instant + left),
+                        own_deadlines: Default::default(),
                         bytes_per_message: 0,
                     }
                 });

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use super::LeaseId;
+use super::{LeaseId, Packing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MemberId(u64);
@@ -41,6 +41,7 @@ pub struct Terms {
     pub limit: u64,
     /// It is one call, and its leases outlive it.
     pub detached: bool,
+    pub packing: Packing,
 }
 
 #[derive(Debug)]

@@ -15,6 +15,7 @@ mod lanes;
 mod members;
 mod report;
 mod scan;
+mod singly;
 #[cfg(test)]
 mod tests;
 
@@ -31,6 +32,7 @@ pub use burial::Burial;
 pub use members::{Identity, MemberId, Terms};
 pub use report::{OldLease, Report};
 pub use scan::Scan;
+pub use singly::{Packing, Tenure, Ticket};
 
 use self::{
     hold::Hold,
@@ -128,6 +130,8 @@ struct Lease {
     since: Instant,
     /// `None` until its messages are loaded.
     deadline: Option<Instant>,
+    /// Of each offset, once one was extended by itself. `deadline` is then the first of them.
+    own_deadlines: BTreeMap<u64, Instant>,
     bytes_per_message: u64,
 }
 
@@ -232,7 +236,7 @@ impl Dispatcher {
             // Expired messages take no room, and no room still holds one message.
             (messages, keyed_messages, room_bytes) = (SWEEP_MESSAGES, 4 * SWEEP_MESSAGES, 0);
         }
-        let mut quota = Quota { messages, units, keyed_messages };
+        let mut quota = Quota { messages, units, keyed_messages, packing: member.terms.packing };
         let (holder, detached) = (member.terms.identity.clone(), member.terms.detached);
 
         let mut grants = Vec::new();
@@ -333,8 +337,10 @@ impl Dispatcher {
         let leases = self.leases.len();
         let over = self.grace.take_if(|grace| grace.end <= now.instant);
         let noticed = over.as_ref().map(|grace| grace.start);
-        while let Some(&(_, id)) = self.deadlines.first().filter(|&&(at, _)| Some(at) <= noticed) {
-            self.give_back(id, Offsets::EVERY, Setback::Failed(Some(Duration::ZERO)), now);
+        while let Some(noticed) = noticed
+            && let Some(&(_, id)) = self.deadlines.first().filter(|&&(at, _)| at <= noticed)
+        {
+            self.expire(id, noticed, now);
         }
         if let Some(deadline) = self.next_deadline().filter(|&at| at <= now.instant) {
             let late = now.instant - over.map_or(deadline, |grace| grace.end.max(deadline));
@@ -431,6 +437,7 @@ impl Dispatcher {
                 detached,
                 since,
                 deadline: None,
+                own_deadlines: BTreeMap::new(),
                 bytes_per_message: 0,
             },
         );
@@ -453,6 +460,7 @@ impl Dispatcher {
     fn extend(&mut self, id: LeaseId, duration: Duration, now: Now) {
         let lease = self.leases.get_mut(&id).expect("the caller found it");
         let deadline = (now.instant + duration).min(lease.since + LEASE_MAX);
+        lease.own_deadlines.clear();
         lease.deadline.replace(deadline).map(|earlier| self.deadlines.remove(&(earlier, id)));
         self.deadlines.insert((deadline, id));
         // No stream's end will tell its holder of a restart, so its keys must stay held across one.

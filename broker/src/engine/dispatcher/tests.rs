@@ -138,6 +138,7 @@ impl World {
 
     fn join(&mut self) {
         let terms = Terms {
+            packing: Packing::Paced,
             identity: Arc::default(),
             lease: Duration::from_secs(1),
             prefetch: self.random.u64(4..40),

@@ -39,6 +39,78 @@ impl Sequencer {
                 }
             }
         }
+        let (starts, mut changes) =
+            self.place_and_open(topic, &mut runs, any_queue, transaction)?;
+        changes.extend(sequence.map(|v1::Sequence { producer, number, oldest_unconfirmed }| {
+            Change::Sent(Sent {
+                producer,
+                sequence: number,
+                oldest_unconfirmed,
+                digest,
+                starts: starts.clone(),
+            })
+        }));
+        self.log_stamped(topic, runs, changes.into_iter().collect());
+        Ok(starts)
+    }
+
+    /// As [`Self::send`], unless a send with this fingerprint came within its window.
+    pub fn send_unless_seen(
+        &mut self,
+        topic: TopicId,
+        mut runs: Vec<Run>,
+        any_queue: bool,
+        transaction: Option<v1::Transaction>,
+        (fingerprint, window_ms): (Fingerprint, u64),
+    ) -> Result<Vec<PartStart>> {
+        if let Some(starts) = self.ahead.recall_seen(fingerprint, self.time) {
+            return Ok(starts.into());
+        }
+        let (starts, changes) = self.place_and_open(topic, &mut runs, any_queue, transaction)?;
+        let until_ms = self.time.0.saturating_add(window_ms);
+        let seen = Seen { fingerprint, until_ms, starts: starts.clone() };
+        self.log_stamped(topic, runs, changes.into_iter().chain([Change::Seen(seen)]).collect());
+        Ok(starts)
+    }
+
+    /// What makes a send the repeat of another: the same ids and bodies, whichever queue it names.
+    ///
+    /// Clients reuse an id with a new body, and for a consumer's retry, so neither is a repeat. Nor
+    /// is a message without an id.
+    pub fn fingerprint(topic: TopicId, runs: &[Run]) -> Option<Fingerprint> {
+        let mut hasher = xxhash_rust::xxh3::Xxh3::with_seed(topic.0.into());
+        // Equal fingerprints mean equal parts, so that one send's starts fit the other.
+        for (nth, part) in runs.chunk_by(|one, next| one.queue == next.queue).enumerate() {
+            let held = match QueueKind::of(part[0].queue) {
+                QueueKind::Halves(_) => 2,
+                kind => kind.is_held().into(),
+            };
+            for encoded in part.iter().flat_map(|run| index::encodings(&run.bytes)) {
+                let message = index::view(encoded);
+                let (id, body) = (message.id.as_bytes(), message.body);
+                if id.is_empty() {
+                    return None;
+                }
+                let retries = message.retries as usize;
+                for fact in [nth, held, retries, id.len(), body.len()] {
+                    hasher.update(&(fact as u64).to_le_bytes());
+                }
+                hasher.update(id);
+                hasher.update(body);
+            }
+        }
+        let hash = hasher.digest128();
+        Some(Fingerprint { high: (hash >> 64) as u64, low: hash as u64 })
+    }
+
+    /// As [`Self::place`], with the changes that open a transaction for each message, if asked.
+    fn place_and_open(
+        &mut self,
+        topic: TopicId,
+        runs: &mut [Run],
+        any_queue: bool,
+        transaction: Option<v1::Transaction>,
+    ) -> Result<(Vec<PartStart>, Vec<Change>)> {
         if transaction.is_some() && self.ahead.transactions().len() >= OPEN_TRANSACTIONS_MAX {
             return Err(Error::LimitReached {
                 what: "open transactions",
@@ -46,7 +118,7 @@ impl Sequencer {
                 remedy: "settle some; `apogee transaction ls` lists them",
             });
         }
-        let starts = self.place(topic, &mut runs, any_queue)?;
+        let starts = self.place(topic, runs, any_queue)?;
         let mut changes = Vec::new();
         if let Some(transaction) = transaction {
             let check_after = match transaction.check_after_ms {
@@ -69,63 +141,7 @@ impl Sequencer {
                 })
             }));
         }
-        changes.extend(sequence.map(|v1::Sequence { producer, number, oldest_unconfirmed }| {
-            Change::Sent(Sent {
-                producer,
-                sequence: number,
-                oldest_unconfirmed,
-                digest,
-                starts: starts.clone(),
-            })
-        }));
-        self.log_stamped(topic, runs, changes.into_iter().collect());
-        Ok(starts)
-    }
-
-    /// As [`Self::send`], unless a send with this fingerprint came within the topic's window.
-    pub fn send_unless_seen(
-        &mut self,
-        topic: TopicId,
-        mut runs: Vec<Run>,
-        any_queue: bool,
-        fingerprint: Fingerprint,
-    ) -> Result<Vec<PartStart>> {
-        if let Some(starts) = self.ahead.recall_seen(fingerprint, self.time) {
-            return Ok(starts.into());
-        }
-        let starts = self.place(topic, &mut runs, any_queue)?;
-        let window_ms = self.ahead.topic(topic).expect("the caller found it").spec.dedup_window_ms;
-        let until_ms = self.time.0.saturating_add(window_ms);
-        let seen = Seen { fingerprint, until_ms, starts: starts.clone() };
-        self.log_stamped(topic, runs, [Change::Seen(seen)].into_iter().collect());
-        Ok(starts)
-    }
-
-    /// What makes a send the repeat of another: the same ids and bodies, whichever queue it names.
-    ///
-    /// Clients reuse an id with a new body, and for a consumer's retry, so neither is a repeat. Nor
-    /// is a half message, whose first copy may have been rolled back, or a message without an id.
-    pub fn fingerprint(topic: TopicId, runs: &[Run]) -> Option<Fingerprint> {
-        let mut hasher = xxhash_rust::xxh3::Xxh3::with_seed(topic.0.into());
-        // Equal fingerprints mean equal parts, so that one send's starts fit the other.
-        for (nth, part) in runs.chunk_by(|one, next| one.queue == next.queue).enumerate() {
-            let kind = QueueKind::of(part[0].queue);
-            for encoded in part.iter().flat_map(|run| index::encodings(&run.bytes)) {
-                let message = index::view(encoded);
-                let (id, body) = (message.id.as_bytes(), message.body);
-                if id.is_empty() || matches!(kind, QueueKind::Halves(_)) {
-                    return None;
-                }
-                let retries = message.retries as usize;
-                for fact in [nth, kind.is_held().into(), retries, id.len(), body.len()] {
-                    hasher.update(&(fact as u64).to_le_bytes());
-                }
-                hasher.update(id);
-                hasher.update(body);
-            }
-        }
-        let hash = hasher.digest128();
-        Some(Fingerprint { high: (hash >> 64) as u64, low: hash as u64 })
+        Ok((starts, changes))
     }
 
     /// Gives a send's runs their queue, offsets and numbers.

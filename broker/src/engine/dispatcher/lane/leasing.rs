@@ -8,7 +8,10 @@ use apogee_storage::Timestamp;
 use super::{Context, Lane};
 use crate::engine::{
     Error, Result,
-    dispatcher::hold::{Hold, Slot, SlotState},
+    dispatcher::{
+        Packing,
+        hold::{Hold, Slot, SlotState},
+    },
     ledger::{Loan, Retry},
     limits,
 };
@@ -21,6 +24,7 @@ pub struct Quota {
     pub units: u64,
     /// About how many messages all keys together should have out.
     pub keyed_messages: u64,
+    pub packing: Packing,
 }
 
 /// Why messages come back unfinished.
@@ -47,8 +51,13 @@ impl Lane {
     pub fn take(&mut self, doomed: bool, quota: &mut Quota, context: Context<'_>) -> Hold {
         let pool = if doomed { &mut self.doomed } else { &mut self.ready };
         let mut hold = Hold::default();
-        let whole = doomed || context.policy.order == Order::Queue;
-        let fair = (quota.keyed_messages as usize / self.keys.len().max(8)).max(1);
+        let whole =
+            doomed || context.policy.order == Order::Queue || quota.packing == Packing::Stretches;
+        let one_key = quota.packing == Packing::OneKey;
+        let fair = match one_key {
+            true => quota.messages as usize,
+            false => (quota.keyed_messages as usize / self.keys.len().max(8)).max(1),
+        };
         while quota.messages > 0 && quota.units > 0 {
             let next_head = pool.heads.first_key_value().map_or(u64::MAX, |(&head, _)| head);
             let first = if pool.plain.is_empty() { None } else { pool.plain.ranges().next() };
@@ -57,7 +66,7 @@ impl Lane {
                 pool.plain.remove(first.start..first.start + count);
                 hold.plain.insert(first.start..first.start + count);
                 quota.messages -= count;
-                quota.units -= count;
+                quota.units = if one_key { 0 } else { quota.units - count };
                 continue;
             }
             let Some((head, name)) = pool.heads.pop_first() else { break };
@@ -66,8 +75,11 @@ impl Lane {
                 self.horizon =
                     key.hand.get(fair).map_or(self.horizon, |&next| next.max(self.horizon));
             }
-            key.burst =
-                if whole { usize::MAX } else { key.burst.saturating_mul(2).clamp(1, 2 * fair) };
+            key.burst = match quota.packing {
+                Packing::Heads => 1,
+                _ if whole => usize::MAX,
+                _ => key.burst.saturating_mul(2).clamp(1, 2 * fair),
+            };
             let horizon = if whole || key.hand.len() <= fair { u64::MAX } else { self.horizon };
             // A message that has failed goes alone, and a doomed one only with others that are.
             let retries = &self.progress.retries;
@@ -89,7 +101,7 @@ impl Lane {
             let slot = |&offset: &u64| Slot { offset, key: name, state: SlotState::Out };
             hold.keyed.extend(key.hand.iter().take(key.leased).map(slot));
             quota.messages -= key.leased as u64;
-            quota.units -= 1;
+            quota.units = if one_key { 0 } else { quota.units - 1 };
         }
         hold.keyed.sort_unstable_by_key(|slot| slot.offset);
         hold.keyed_count = hold.keyed.len() as u64;
