@@ -42,7 +42,7 @@ impl From<Error> for Status {
             }
             NotFound => Code::NotFound,
             AlreadyExists => Code::AlreadyExists,
-            LimitReached => Code::ResourceExhausted,
+            LimitReached | NoRoom => Code::ResourceExhausted,
             OffsetOutOfRange => Code::OutOfRange,
             Moved => Code::Aborted,
             Unavailable => Code::Unavailable,

@@ -26,7 +26,8 @@ fn an_added_topic_is_listed_and_described() {
     let expected = json!({
         "name": "orders", "queues": 2, "order_queues": 2, "ttl_ms": 5_400_000,
         "dead_letter_expired": true, "messages": 1, "pending_timers": 0, "open_transactions": 0,
-        "dedup_window_ms": 0, "groups": [],
+        "dedup_window_ms": 0, "groups": [], "stored_bytes": 5, "dropped_unread": 0,
+        "retention_ms": 259_200_000, "max_age_ms": null, "max_bytes": null, "quota_bytes": null,
         "offsets": [
             {"queue": 0, "low_offset": 0, "end_offset": 0},
             {"queue": 1, "low_offset": 0, "end_offset": 1},

@@ -22,7 +22,7 @@ pub struct Changes(Vec<[String; 3]>);
 
 impl Changes {
     /// Compares two lists of the same settings.
-    pub fn between<const N: usize>(old: [(&str, String); N], new: [(&str, String); N]) -> Self {
+    pub fn between<'a, L: IntoIterator<Item = (&'a str, String)>>(old: L, new: L) -> Self {
         let mut changes = Self::default();
         old.into_iter().zip(new).for_each(|((name, old), (_, new))| changes.add(name, old, new));
         changes

@@ -16,6 +16,7 @@ mod output;
 mod printer;
 mod progress;
 mod record;
+mod retention;
 mod send;
 mod serve;
 mod session;

@@ -13,6 +13,7 @@ use super::{
     confirm::Confirmation,
     edit::{Changes, EditFlags},
     output::{self, Format, ListFormat, Listed, Table, count},
+    retention::{self, RetentionFlags},
     values,
 };
 
@@ -22,6 +23,7 @@ Examples:
   apogee topic ls
   apogee topic info orders --json
   apogee topic edit orders --ttl 7d --dry-run
+  apogee topic edit clicks --retention 1h --max-size 20GiB
   apogee topic purge orders
   apogee topic rm orders --force";
 
@@ -77,6 +79,8 @@ pub struct SettingFlags {
     /// Store a Remoting send once if its id and body repeat within this time, or 'off' [new topic: off]
     #[arg(long, value_name = "DURATION", value_parser = window)]
     dedup_window: Option<Duration>,
+    #[command(flatten)]
+    retention: RetentionFlags,
 }
 
 #[derive(Debug, clap::Args)]
@@ -104,6 +108,7 @@ impl SettingFlags {
             ttl_ms: self.ttl.map(values::milliseconds).or(base.ttl_ms),
             dead_letter_expired: self.dead_letter_expired.or(base.dead_letter_expired),
             dedup_window_ms: self.dedup_window.map(values::milliseconds).or(base.dedup_window_ms),
+            ..self.retention.over(base)
         }
     }
 
@@ -171,7 +176,7 @@ async fn edit(
     let request = settings.request(name);
     ensure!(
         request.settings != Some(TopicSettings::default()),
-        "name a setting to change: --queues, --ttl, --dead-letter-expired or --dedup-window"
+        "name a setting to change, such as --queues, --ttl or --retention; --help lists them all"
     );
     let topic = get(session, name).await?;
     let old = topic.settings.unwrap_or_default();
@@ -184,9 +189,14 @@ async fn edit(
                 format!("expire what is older than {age} in topic {name}, which has {held}");
             confirmation.ask(&action).await?;
         }
+        if let Some(threat) = retention::threat(&topic, &new) {
+            let held = count(topic.messages, "message");
+            confirmation.ask(&format!("drop {threat} from topic {name}, which has {held}")).await?;
+        }
         session.call(session.client.admin().update_topic(request)).await.map(drop)
     };
-    flags.run(Changes::between(describe(old), describe(new)), apply).await
+    let all = |it| describe(it).into_iter().chain(retention::describe(&it, None));
+    flags.run(Changes::between(all(old), all(new)), apply).await
 }
 
 fn describe(settings: TopicSettings) -> [(&'static str, String); 4] {
@@ -207,11 +217,14 @@ fn print_info(topic: &Topic) -> Result<()> {
     let settings = topic.settings.unwrap_or_default();
     let mut fields = Table::default();
     fields.field("topic", &topic.name);
-    describe(settings).into_iter().for_each(|(name, value)| fields.field(name, value));
+    let all = describe(settings).into_iter().chain(retention::describe(&settings, topic.retention));
+    all.for_each(|(name, value)| fields.field(name, value));
     if topic.order_queues != settings.queues() {
         fields.field("order keys use", count(topic.order_queues.into(), "queue"));
     }
     fields.field("messages", topic.messages);
+    fields.field("stored", retention::size(topic.stored_bytes));
+    fields.field("dropped unread", topic.dropped_unread);
     fields.field("pending timers", topic.pending_timers);
     fields.field("open transactions", topic.open_transactions);
     fields.field("groups", topic.groups.join(", "));
@@ -248,6 +261,7 @@ impl Listed for Topic {
 
     fn to_json(&self) -> Value {
         let settings = self.settings.unwrap_or_default();
+        let retention = self.retention.unwrap_or_default();
         let mut topic = json!({
             "name": self.name,
             "queues": settings.queues(),
@@ -255,7 +269,13 @@ impl Listed for Topic {
             "ttl_ms": settings.ttl_ms(),
             "dead_letter_expired": settings.dead_letter_expired(),
             "dedup_window_ms": settings.dedup_window_ms(),
+            "retention_ms": retention.retention_ms,
+            "max_age_ms": retention.max_age_ms,
+            "max_bytes": retention.max_bytes,
+            "quota_bytes": retention.quota_bytes,
             "messages": self.messages,
+            "stored_bytes": self.stored_bytes,
+            "dropped_unread": self.dropped_unread,
             "pending_timers": self.pending_timers,
             "open_transactions": self.open_transactions,
             "groups": self.groups,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use apogee_proto::v1::Order;
 
-use super::{Error, Result};
+use super::{Error, Result, retention::Retention};
 
 pub const TOPIC_NAME_BYTES_MAX: usize = 127;
 /// Leaves room for the prefix of the group's own topics.
@@ -60,6 +60,8 @@ pub struct Settings {
     pub check_interval: Duration,
     /// Unanswered checks before a transaction is parked.
     pub checks_max: u32,
+    /// For topics that do not set their own.
+    pub retention: Retention,
 }
 
 impl Default for Settings {
@@ -75,6 +77,7 @@ impl Default for Settings {
             check_after: Duration::from_secs(6),
             check_interval: Duration::from_secs(30),
             checks_max: 15,
+            retention: Retention::default(),
         }
     }
 }

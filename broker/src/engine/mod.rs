@@ -27,6 +27,7 @@ pub mod offsets;
 mod pulling_tests;
 mod queues;
 pub mod record;
+pub mod retention;
 pub mod retry;
 pub mod roster;
 pub mod sequencer;

@@ -18,7 +18,7 @@ pub struct Record {
 #[derive(Clone, PartialEq, Message)]
 pub struct Item {
     /// `None` only for a change that a later version wrote.
-    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17")]
+    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,19")]
     pub change: Option<Change>,
 }
 
@@ -64,6 +64,8 @@ pub enum Change {
     Locked(Locked),
     #[prost(message, tag = "17")]
     Seen(Seen),
+    #[prost(message, tag = "19")]
+    Tally(Tally),
 }
 
 /// A request that a producer may send again.
@@ -207,6 +209,15 @@ pub struct TopicSpec {
     pub ordered: bool,
     #[prost(uint64, tag = "13")]
     pub dedup_window_ms: u64,
+    /// This and the next three are those of [`super::retention::Retention`]. 0 means the broker's.
+    #[prost(uint64, tag = "20")]
+    pub retention_ms: u64,
+    #[prost(uint64, tag = "21")]
+    pub max_age_ms: u64,
+    #[prost(uint64, tag = "22")]
+    pub max_bytes: u64,
+    #[prost(uint64, tag = "23")]
+    pub quota_bytes: u64,
 }
 
 /// Sets the low mark and the end of a queue.
@@ -220,6 +231,38 @@ pub struct QueueBounds {
     pub low: u64,
     #[prost(uint64, tag = "4")]
     pub end: u64,
+    /// Absent if the queue is empty, and in the checkpoints of releases that weighed nothing.
+    #[prost(message, optional, tag = "5")]
+    pub weight: Option<Weight>,
+}
+
+/// What a queue holds from its low mark on.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct Weight {
+    #[prost(uint64, tag = "1")]
+    pub bytes: u64,
+    /// No message is older.
+    #[prost(uint64, tag = "2")]
+    pub oldest_ms: u64,
+    /// `bytes` leaves out the messages before this offset.
+    #[prost(uint64, tag = "3")]
+    pub unweighed_end: u64,
+}
+
+/// Adds to the counts of a topic, or of one subscription to it. See [`super::ledger::Weights`].
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Tally {
+    #[prost(uint32, tag = "1")]
+    pub topic: u32,
+    /// 0 for the topic itself.
+    #[prost(uint32, tag = "2")]
+    pub subscription: u32,
+    #[prost(uint64, tag = "3")]
+    pub dropped: u64,
+    #[prost(uint64, tag = "4")]
+    pub timer_bytes: u64,
+    #[prost(uint64, tag = "5")]
+    pub half_bytes: u64,
 }
 
 /// Creates a group or replaces its settings.

@@ -5,7 +5,7 @@ use apogee_storage::Store;
 
 use super::{Node, lag::Backlog, reads};
 use crate::engine::{
-    Generation, GroupId, Ledger, Result, Sequencer,
+    Generation, GroupId, Ledger, Result, Sequencer, Settings,
     dispatcher::OldLease,
     excerpt::Single,
     ledger::{Subscription, SubscriptionName, Topic},
@@ -31,13 +31,17 @@ impl Node {
             low_offset: bounds.low,
             end_offset: bounds.end,
         });
-        Ok(v1::Topic { queues: ranges.collect(), ..show_topic(&ledger, topic) })
+        Ok(v1::Topic {
+            queues: ranges.collect(),
+            default_retention: Some(self.settings.retention.into()),
+            ..show_topic(&ledger, topic, &self.settings)
+        })
     }
 
     pub async fn topics(&self) -> Result<Vec<v1::Topic>> {
         self.log.catch_up().await?;
         let ledger = self.log.ledger();
-        Ok(ledger.topics().map(|topic| show_topic(&ledger, topic)).collect())
+        Ok(ledger.topics().map(|topic| show_topic(&ledger, topic, &self.settings)).collect())
     }
 
     pub async fn purge_topic(&self, name: &str) -> Result<u64> {
@@ -189,7 +193,7 @@ impl Node {
     }
 }
 
-fn show_topic(ledger: &Ledger, topic: &Topic) -> v1::Topic {
+fn show_topic(ledger: &Ledger, topic: &Topic, settings: &Settings) -> v1::Topic {
     let spec = &topic.spec;
     let mut groups: Vec<_> =
         ledger.subscriptions_to(topic).map(|each| ledger.group_of(each).name.clone()).collect();
@@ -202,6 +206,10 @@ fn show_topic(ledger: &Ledger, topic: &Topic) -> v1::Topic {
             ttl_ms: Some(spec.ttl_ms),
             dead_letter_expired: Some(spec.dead_letter_expired),
             dedup_window_ms: Some(spec.dedup_window_ms),
+            retention_ms: Some(spec.retention_ms),
+            max_age_ms: Some(spec.max_age_ms),
+            max_bytes: Some(spec.max_bytes),
+            quota_bytes: Some(spec.quota_bytes),
         }),
         order_queues: spec.order_queues,
         messages: topic
@@ -210,6 +218,10 @@ fn show_topic(ledger: &Ledger, topic: &Topic) -> v1::Topic {
             .sum(),
         pending_timers: topic.timers.pending,
         open_transactions: topic.open_transactions,
+        stored_bytes: topic.weights.stored_bytes(),
+        dropped_unread: topic.weights.dropped,
+        retention: Some(settings.retention.for_topic(spec).into()),
+        default_retention: None,
         groups,
         queues: Vec::new(),
     }
@@ -237,6 +249,7 @@ fn show_subscription(
             .map(|(offsets, _)| offsets.end - offsets.start)
             .sum(),
         expired: subscription.expired,
+        dropped_unread: subscription.dropped,
         queues: queues.collect(),
         ..Default::default()
     }

@@ -67,6 +67,7 @@ fn print_subscription(subscription: &Subscription) -> Result<()> {
     fields.field("leased", subscription.leased);
     fields.field("retrying", subscription.retrying);
     fields.field("expired", subscription.expired);
+    fields.field("dropped unread", subscription.dropped_unread);
     fields.field("stalled", &subscription.stalled);
     fields.print_section()?;
 
@@ -143,6 +144,7 @@ fn subscription_json(subscription: &Subscription) -> Value {
         "leased": subscription.leased,
         "retrying": subscription.retrying,
         "expired": subscription.expired,
+        "dropped_unread": subscription.dropped_unread,
         "stalled": Some(&subscription.stalled).filter(|reason| !reason.is_empty()),
         "members": Value::from_iter(members),
     });

@@ -64,6 +64,7 @@ impl Flags {
             check_after: self.check_after.unwrap_or(defaults.check_after),
             check_interval: self.check_interval.unwrap_or(defaults.check_interval),
             checks_max: self.max_checks.unwrap_or(defaults.checks_max),
+            ..defaults
         }
     }
 }

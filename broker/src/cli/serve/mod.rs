@@ -77,7 +77,9 @@ impl Args {
         };
         let address = listener.local_addr()?;
         let disk = Arc::new(FileDisk::open(&self.storage.data)?);
-        let node = Node::open(disk, self.storage.options(), self.limits.settings())?;
+        let mut settings = self.limits.settings();
+        settings.retention = self.storage.retention();
+        let node = Node::open(disk, self.storage.options(), settings)?;
         let mut ready = format!("ready grpc={address}");
         if let Some(listener) = &classic {
             let address = listener.local_addr()?;

@@ -1,11 +1,12 @@
-//! Where the log lies, and how it is written.
+//! Where the log lies, how it is written, and how long it keeps messages.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
+use apogee_broker::engine::retention::Retention;
 use apogee_storage::{FlushMode, Options};
 
-use crate::cli::values;
+use crate::cli::{retention, values};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -20,6 +21,18 @@ pub struct Flags {
     /// The size of each log file
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = segment_size)]
     pub segment_size: u64,
+    /// How long messages stay once every group has finished them, unless a topic says [default: 72h]
+    #[arg(long, value_name = "DURATION", value_parser = retention::age_ms)]
+    retention: Option<u64>,
+    /// Drop older messages even if they are unread, unless a topic says [default: none]
+    #[arg(long, value_name = "DURATION", value_parser = retention::age_limit_ms)]
+    topic_max_age: Option<u64>,
+    /// Drop each topic's oldest messages beyond this size even if they are unread [default: none]
+    #[arg(long, value_name = "SIZE", value_parser = retention::limit_bytes)]
+    topic_max_size: Option<u64>,
+    /// Refuse sends to a topic whose unfinished messages take this much [default: none]
+    #[arg(long, value_name = "SIZE", value_parser = retention::limit_bytes)]
+    topic_quota: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -35,6 +48,16 @@ fn segment_size(text: &str) -> Result<u64> {
 }
 
 impl Flags {
+    pub fn retention(&self) -> Retention {
+        let defaults = Retention::default();
+        Retention {
+            retention_ms: self.retention.unwrap_or(defaults.retention_ms),
+            max_age_ms: self.topic_max_age.unwrap_or(defaults.max_age_ms),
+            max_bytes: self.topic_max_size.unwrap_or(defaults.max_bytes),
+            quota_bytes: self.topic_quota.unwrap_or(defaults.quota_bytes),
+        }
+    }
+
     pub fn options(&self) -> Options {
         let flush = match self.flush {
             Flush::Sync => FlushMode::Sync,

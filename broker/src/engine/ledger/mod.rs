@@ -9,6 +9,7 @@ mod seen;
 mod snapshot;
 mod subscription;
 mod topic;
+mod weights;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -18,6 +19,7 @@ pub use progress::{Delta, Loan, Progress, Retry};
 use prost::Message as _;
 pub use subscription::{Ending, Subscription};
 pub use topic::{Bounds, TimerState, Topic};
+pub use weights::Weights;
 
 use self::{producers::Producers, seen::SeenSends};
 use super::{
@@ -110,7 +112,7 @@ impl Ledger {
             Payload::Runs { topic: id, runs, .. } => {
                 let topic = self.topics.get_mut(id).ok_or_else(|| unknown("topic", id.0))?;
                 for run in runs {
-                    if run.number.0 != self.counters.next_number || !topic.extend(run) {
+                    if run.number.0 != self.counters.next_number || !topic.extend(run, entry.time) {
                         let (queue, offset) = (run.queue, run.offset);
                         return Err(Mismatch(format!(
                             "offset {offset} of queue {queue} in topic {id} is out of sequence"
@@ -167,7 +169,7 @@ impl Ledger {
                     .topics
                     .get_mut(&TopicId(bounds.topic))
                     .ok_or_else(|| unknown("topic", bounds.topic))?;
-                topic.set_bounds(queue, bounds.low, bounds.end);
+                topic.set_bounds(&bounds);
                 for id in &topic.subscriptions {
                     self.subscriptions.get_mut(id).expect("it is listed").purge(queue, bounds.low);
                 }
@@ -190,18 +192,25 @@ impl Ledger {
             Change::Subscribed(subscribed) => self.subscribe(subscribed)?,
             Change::Unsubscribed(id) => self.unsubscribe(SubscriptionId(id)),
             Change::Timers(timers) => {
-                self.topic_mut(timers.topic)?.timers = TimerState::from(&timers)
+                self.topic_mut(timers.topic)?.set_timers(TimerState::from(&timers))
             }
             Change::Opened(opened) => self.open(opened)?,
             Change::Decided(decided) => {
                 for number in record::unpack(&decided.numbers).flatten() {
                     let closed = self.transactions.remove(&MessageNumber(number));
                     let closed = closed.ok_or_else(|| unknown("transaction", number))?;
-                    self.topic_mut(closed.topic.0)?.open_transactions -= 1;
+                    self.topic_mut(closed.topic.0)?.close_transaction();
                 }
             }
             Change::Cleared(cleared) => {
                 self.topic_mut(cleared.topic)?.cleared.extend(record::unpack(&cleared.offsets));
+            }
+            Change::Tally(tally) if tally.subscription == 0 => {
+                self.topic_mut(tally.topic)?.weights.count(&tally)
+            }
+            Change::Tally(record::Tally { subscription: id, dropped, .. }) => {
+                let subscription = self.subscriptions.get_mut(&SubscriptionId(id));
+                subscription.ok_or_else(|| unknown("subscription", id))?.dropped += dropped;
             }
             Change::Counters(counters) => self.counters = counters,
             Change::Locked(locked) => self

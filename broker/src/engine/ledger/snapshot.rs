@@ -16,11 +16,13 @@ impl Ledger {
                     queue: queue.0,
                     low: bounds.low,
                     end: bounds.end,
+                    weight: topic.weights.of(queue),
                 })
             }));
             if topic.timers != Default::default() {
                 changes.push(topic.timers.record(id));
             }
+            changes.extend(topic.weights.tally(id.0).map(Change::Tally));
             if !topic.cleared.is_empty() {
                 let offsets = record::pack(topic.cleared.iter().cloned());
                 changes.push(Change::Cleared(record::Cleared { topic: id.0, offsets }));

@@ -11,7 +11,7 @@ use apogee_storage::{QueueId, TopicId};
 use super::Progress;
 use crate::engine::{
     Generation, GroupId, OrderKey, SubscriptionId,
-    record::{Advanced, Change, Locked, Subscribed},
+    record::{Advanced, Change, Locked, Subscribed, Tally},
 };
 
 const ERAS_MAX: usize = 8;
@@ -23,6 +23,8 @@ pub struct Subscription {
     pub topic: TopicId,
     pub member: String,
     pub expired: u64,
+    /// How many messages were deleted before it had passed them.
+    pub dropped: u64,
     /// The client that last locked each queue and has not unlocked it.
     pub holders: BTreeMap<QueueId, String>,
     /// Oldest first, and never empty.
@@ -54,6 +56,7 @@ impl Subscription {
             topic: TopicId(start.topic),
             member: start.member.clone(),
             expired: 0,
+            dropped: 0,
             holders: BTreeMap::new(),
             eras: VecDeque::with_capacity(1),
         };
@@ -166,6 +169,10 @@ impl Subscription {
                 delta.expired = std::mem::take(&mut expired);
                 changes.push(delta.into_record(Generation(era.start.generation), queue));
             }
+        }
+        if self.dropped > 0 {
+            let (topic, subscription, dropped) = (self.topic.0, self.id.0, self.dropped);
+            changes.push(Change::Tally(Tally { topic, subscription, dropped, ..Tally::default() }));
         }
         changes.extend(self.holders.iter().map(|(queue, client)| {
             Change::Locked(Locked {

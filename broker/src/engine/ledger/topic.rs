@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use apogee_storage::{Posting, QueueId, Run, TopicId};
+use apogee_storage::{Posting, QueueId, Run, Timestamp, TopicId};
 use rangemap::RangeSet;
 
+use super::Weights;
 use crate::engine::{
     Error, QueueKind, Result, SubscriptionId,
     record::{self, TopicSpec},
@@ -20,6 +21,7 @@ pub struct Topic {
     pub open_transactions: u64,
     /// Of a dead-letter topic: the letters that were redriven or purged one by one.
     pub cleared: RangeSet<u64>,
+    pub weights: Weights,
 }
 
 /// A queue holds the offsets `low..end`.
@@ -169,7 +171,8 @@ impl Topic {
     }
 
     /// Adds `run` to its queue. False if it does not begin at the queue's end.
-    pub(super) fn extend(&mut self, run: &Run) -> bool {
+    pub(super) fn extend(&mut self, run: &Run, time: Timestamp) -> bool {
+        self.weights.add(run, time);
         let bounds = self.queues.entry(run.queue).or_default();
         if let QueueKind::Timers(_) = QueueKind::of(run.queue) {
             self.timers.pending += u64::from(run.count);
@@ -177,7 +180,19 @@ impl Topic {
         std::mem::replace(&mut bounds.end, run.offsets().end) == run.offset
     }
 
-    pub(super) fn set_bounds(&mut self, queue: QueueId, low: u64, end: u64) {
+    pub(super) fn set_timers(&mut self, timers: TimerState) {
+        self.weights.keep_timers(timers.pending, self.timers.pending);
+        self.timers = timers;
+    }
+
+    pub(super) fn close_transaction(&mut self) {
+        self.weights.keep_halves(self.open_transactions - 1, self.open_transactions);
+        self.open_transactions -= 1;
+    }
+
+    pub(super) fn set_bounds(&mut self, bounds: &record::QueueBounds) {
+        let (queue, low, end) = (QueueId(bounds.queue), bounds.low, bounds.end);
+        self.weights.set(bounds);
         self.queues.insert(queue, Bounds { low, end });
         if queue == QueueId(0) && low > 0 {
             self.cleared.remove(0..low);

@@ -82,6 +82,7 @@ impl Sequencer {
                 queue: queue.0,
                 low,
                 end,
+                weight: None,
             }));
         }
         self.control(changes);
@@ -258,6 +259,10 @@ fn edit_topic(spec: &mut TopicSpec, settings: v1::TopicSettings) -> Result<()> {
     spec.queues = queues;
     spec.ttl_ms = settings.ttl_ms.unwrap_or(spec.ttl_ms);
     spec.dedup_window_ms = settings.dedup_window_ms.unwrap_or(spec.dedup_window_ms);
+    spec.retention_ms = settings.retention_ms.unwrap_or(spec.retention_ms);
+    spec.max_age_ms = settings.max_age_ms.unwrap_or(spec.max_age_ms);
+    spec.max_bytes = settings.max_bytes.unwrap_or(spec.max_bytes);
+    spec.quota_bytes = settings.quota_bytes.unwrap_or(spec.quota_bytes);
     spec.dead_letter_expired = settings.dead_letter_expired.unwrap_or(spec.dead_letter_expired);
     Ok(())
 }
