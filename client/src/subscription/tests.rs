@@ -99,7 +99,7 @@ fn a_process_that_stalled_for_a_whole_lease_hands_out_nothing_stale() {
     let mut rig = Rig::new();
     rig.deliver(1, 0, "ab");
     rig.now += LEASE * 2;
-    assert_eq!(rig.take(9).0, []);
+    assert!(rig.take(9).0.is_empty());
     assert!(rig.state.can_write() && rig.state.write().is_none(), "it ends the stream");
 }
 
@@ -126,7 +126,7 @@ fn a_seek_during_an_outage_voids_the_ack_of_a_held_message() {
     rig.state.disconnected();
     rig.join(2);
     rig.deliver(1, 0, "a");
-    assert_eq!(rig.take(1).0, []);
+    assert!(rig.take(1).0.is_empty());
     let void = rig.state.answer(hold, Outcome::Ack.into(), Some(&mut Vec::new()));
     assert_eq!(void.unwrap_err().code(), Some(ErrorCode::Moved));
     assert_eq!(rig.take(1).0, [0]);
