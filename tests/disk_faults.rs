@@ -2,7 +2,12 @@
 
 use std::{cell::Cell, sync::Arc, time::Duration};
 
-use apogee_broker::{engine::Settings, grpc, node::Node};
+use apogee_broker::{
+    engine::Settings,
+    grpc,
+    node::Node,
+    transport::{Listener, Protocol},
+};
 use apogee_storage::{Disk, FaultyDisk, FlushMode, Options};
 use futures_util::{StreamExt, future::join_all, stream};
 use tokio::net::TcpListener;
@@ -31,6 +36,7 @@ async fn serve_with(disk: &FaultyDisk, options: Options) -> Served {
     let node = Node::open(Arc::new(disk.clone()), options, Settings::default()).unwrap();
     let listener = TcpListener::bind((own_loopback(), 0)).await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
+    let listener = Listener::new(listener, Protocol::Grpc, Arc::default());
     tokio::spawn(grpc::serve(node.clone(), listener));
     Served { node, api: Api::to(&address), address }
 }

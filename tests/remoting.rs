@@ -48,9 +48,8 @@ fn a_bad_request_is_refused_with_its_cause_and_the_connection_lives_on() {
 #[test]
 fn bytes_that_are_no_frame_close_only_their_own_connection_with_one_line_in_the_log() {
     let (broker, mut innocent) = start_with(&[]);
-    let cases: [(&[u8], &str); 7] = [
+    let cases: [(&[u8], &str); 6] = [
         (b"GET / HTTP/1.1\r\n\r\n", "announced a frame of 1195725860 bytes"),
-        (b"\x16\x03\x01\x02\x00\x01", "TLS"),
         (b"\0\0\0\0", "a frame of 4 bytes"),
         (b"\0\0\0\x04\x09\0\0\0", "unknown encoding 9"),
         (b"\0\0\0\x05\0\0\0\x09{", "past the end"),

@@ -9,3 +9,4 @@ pub mod grpc;
 pub mod http;
 pub mod node;
 pub mod remoting;
+pub mod transport;

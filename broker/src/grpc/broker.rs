@@ -10,6 +10,7 @@ use super::{
 use crate::{
     engine::{self, dispatcher::LeaseId, excerpt::singles},
     node::Receipt,
+    transport::Ends,
 };
 
 #[tonic::async_trait]
@@ -154,7 +155,7 @@ impl Broker for Service {
 }
 
 fn address<T>(request: &Request<T>) -> String {
-    request.remote_addr().map(|address| address.to_string()).unwrap_or_default()
+    Ends::of(request).peer.to_string()
 }
 
 fn receipts(texts: &[String]) -> engine::Result<Vec<Receipt>> {

@@ -10,15 +10,10 @@ mod streams;
 use std::{sync::Arc, time::Duration};
 
 use apogee_proto::v1::{self, admin_server::AdminServer, broker_server::BrokerServer};
-use tokio::{net::TcpListener, sync::Semaphore};
-use tonic::{
-    Code, Response, Status,
-    body::Body,
-    codegen::http,
-    transport::{Server, server::TcpIncoming},
-};
+use tokio::sync::Semaphore;
+use tonic::{Code, Response, Status, body::Body, codegen::http, transport::Server};
 
-use crate::{engine, node::Node};
+use crate::{engine, node::Node, transport::Listener};
 
 /// A stream of sends can fill only its own window, so acks on the same connection still flow.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
@@ -40,7 +35,7 @@ struct Service {
 }
 
 /// Serves `node` until it stops and the open calls have ended.
-pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<(), tonic::transport::Error> {
+pub async fn serve(node: Arc<Node>, listener: Listener) -> Result<(), tonic::transport::Error> {
     let request_bytes_max = node.settings().request_bytes_max();
     let service =
         Arc::new(Service { node: node.clone(), unary_bytes: Semaphore::new(UNARY_BYTES_MAX) });
@@ -73,7 +68,7 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<(), tonic::
         .add_service(health_service)
         .add_service(reflection().build_v1().expect("the descriptors are valid"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are valid"))
-        .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), async {
+        .serve_with_incoming_shutdown(listener.incoming(), async {
             node.stopping().await;
         })
         .await

@@ -4,13 +4,19 @@
 //! line of confirmations, a pull among the held ones, and any other in a task. While a client does
 //! not take its answers, or has too many requests waiting, nothing more is read from it.
 
-use std::{io, pin::Pin, sync::Arc, time::Duration};
+use std::{
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use bytes::{Buf, BytesMut};
 use futures_util::FutureExt;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
+    io::{AsyncReadExt, AsyncWrite, AsyncWriteExt},
     task::{JoinSet, coop::unconstrained},
     time::Instant,
 };
@@ -24,7 +30,10 @@ use super::{
     send::Sends,
     session::Session,
 };
-use crate::engine::roster::{Link, SILENCE_MAX};
+use crate::{
+    engine::roster::{Link, SILENCE_MAX},
+    transport::Stream,
+};
 
 const READ_BYTES_MIN: usize = 4 << 10;
 const READ_BYTES_MAX: usize = 256 << 10;
@@ -57,6 +66,12 @@ enum Done {
     Read(pull::Read),
 }
 
+/// How many bytes have crossed the socket, and which way.
+enum Moved {
+    Out(usize),
+    In(usize),
+}
+
 struct Connection {
     session: Arc<Session>,
     out: Vec<u8>,
@@ -67,10 +82,9 @@ struct Connection {
     heard: Instant,
 }
 
-pub(super) async fn serve(front: Arc<Front>, link: Link, mut stream: TcpStream) {
-    let addresses = stream.set_nodelay(true).and(stream.local_addr());
-    let (Ok(local), Ok(peer)) = (addresses, stream.peer_addr()) else { return };
-    let session = Session::open(front, link, local, peer);
+pub(super) async fn serve(front: Arc<Front>, link: Link, mut stream: Stream) {
+    let peer = stream.ends().peer;
+    let session = Session::open(front, link, stream.ends());
     let mut connection = Connection {
         sends: Sends::new(session.clone()),
         pulls: Pulls::new(session.clone()),
@@ -90,12 +104,28 @@ pub(super) async fn serve(front: Arc<Front>, link: Link, mut stream: TcpStream) 
     }
 }
 
+/// Writes some of `out` or reads into `input`, whichever the socket is first ready for.
+fn poll_move(
+    context: &mut Context<'_>,
+    stream: &mut Stream,
+    out: &[u8],
+    input: Option<&mut BytesMut>,
+) -> Poll<io::Result<Moved>> {
+    if out.is_empty() {
+        // A flush that has to wait is polled again, and holds up no read meanwhile.
+        let _ = Pin::new(&mut *stream).poll_flush(context)?;
+    } else if let Poll::Ready(bytes) = Pin::new(&mut *stream).poll_write(context, out)? {
+        return Poll::Ready(Ok(Moved::Out(bytes)));
+    }
+    input
+        .map_or(Poll::Pending, |input| pin!(stream.read_buf(input)).poll(context).map_ok(Moved::In))
+}
+
 impl Connection {
-    async fn run(&mut self, stream: &mut TcpStream) -> Result<(), End> {
-        let (mut reader, mut writer) = stream.split();
+    async fn run(&mut self, stream: &mut Stream) -> Result<(), End> {
         let session = self.session.clone();
-        let mut stopping = std::pin::pin!(session.node().stopping());
-        let mut alarm = std::pin::pin!(tokio::time::sleep(QUIET));
+        let mut stopping = pin!(session.node().stopping());
+        let mut alarm = pin!(tokio::time::sleep(QUIET));
         let (mut input, mut read_bytes) = (BytesMut::new(), READ_BYTES_MIN);
         let mut open = true;
         loop {
@@ -104,24 +134,23 @@ impl Connection {
             while let Some(read) = self.pulls.advance(&mut self.out) {
                 self.start(read.map(Done::Read).boxed())?;
             }
-            if !self.out.is_empty() {
-                match writer.try_write(&self.out) {
-                    Ok(written) => {
-                        self.out.drain(..written);
-                        if !starved && self.takes_requests() || self.pulls.can_advance(&self.out) {
-                            tokio::task::consume_budget().await;
-                            continue;
-                        }
-                    }
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                    Err(error) => return Err(error.into()),
+            if !self.out.is_empty()
+                && let Some(written) = unconstrained(stream.write(&self.out)).now_or_never()
+            {
+                self.out.drain(..written?);
+                if !starved && self.takes_requests() || self.pulls.can_advance(&self.out) {
+                    tokio::task::consume_budget().await;
+                    continue;
                 }
             }
             if !starved && self.takes_requests() {
                 continue;
             }
             if !open && self.sends.is_empty() && self.tasks.is_empty() {
-                let rest = tokio::time::timeout(QUIET, writer.write_all(&self.out));
+                let rest = tokio::time::timeout(QUIET, async {
+                    stream.write_all(&self.out).await?;
+                    stream.shutdown().await
+                });
                 return Ok(rest.await.map_err(|_| End::Stalled)??);
             }
             if let Some(due) = self.pulls.next_timeout().filter(|&due| due < alarm.deadline()) {
@@ -129,6 +158,10 @@ impl Connection {
             }
             let has_room = self.out.len() < UNWRITTEN_BYTES_MAX;
             input.reserve(read_bytes);
+            let reads = open && starved;
+            let moved = poll_fn(|context| {
+                poll_move(context, stream, &self.out, reads.then_some(&mut input))
+            });
             tokio::select! {
                 biased;
                 () = self.sends.confirmed(), if !self.sends.is_empty() => {}
@@ -157,11 +190,11 @@ impl Connection {
                     alarm.as_mut().reset(now + QUIET);
                 }
                 _ = &mut stopping, if open => open = false,
-                writable = writer.writable(), if !self.out.is_empty() => writable?,
-                read = reader.read_buf(&mut input), if open && starved => match read? {
-                    0 if input.is_empty() => open = false,
-                    0 => return Err(End::CutShort),
-                    bytes => read_bytes = read_bytes.max(bytes * 2).min(READ_BYTES_MAX),
+                moved = moved => match moved? {
+                    Moved::Out(bytes) => drop(self.out.drain(..bytes)),
+                    Moved::In(0) if input.is_empty() => open = false,
+                    Moved::In(0) => return Err(End::CutShort),
+                    Moved::In(bytes) => read_bytes = read_bytes.max(bytes * 2).min(READ_BYTES_MAX),
                 },
             }
         }

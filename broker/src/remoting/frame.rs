@@ -17,13 +17,10 @@ const HEADER_BYTES_MAX: usize = 1 << 20;
 const FIELDS_MAX: usize = 256;
 pub const RESPONSE: i32 = 1;
 pub const ONE_WAY: i32 = 2;
-const TLS_HANDSHAKE: u8 = 0x16;
 
 /// Why a connection's bytes are not frames. Nothing after them can be trusted.
 #[derive(Debug, thiserror::Error)]
 pub enum Malformed {
-    #[error("it began a TLS handshake, and this port speaks plain Remoting; turn TLS off")]
-    Tls,
     #[error(
         "it announced a frame of {0} bytes, and one takes 8 to {FRAME_BYTES_MAX}; check that the \
          client speaks RocketMQ's Remoting protocol"
@@ -80,7 +77,6 @@ pub fn frame_bytes(bytes: &[u8]) -> Result<Option<usize>, Malformed> {
     let Some(&length) = bytes.first_chunk() else { return Ok(None) };
     match u64::from(u32::from_be_bytes(length)) + 4 {
         total if (8..=FRAME_BYTES_MAX as u64).contains(&total) => Ok(Some(total as usize)),
-        _ if length[0] == TLS_HANDSHAKE => Err(Malformed::Tls),
         total => Err(Malformed::Length(total)),
     }
 }

@@ -29,7 +29,7 @@ mod transactions;
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{net::TcpListener, task::JoinSet, time::MissedTickBehavior};
+use tokio::{task::JoinSet, time::MissedTickBehavior};
 
 use self::{
     codes::{outcome, request},
@@ -38,7 +38,7 @@ use self::{
     runtime::Traffic,
     session::{Directory, Session},
 };
-use crate::{engine::roster::Link, node::Node};
+use crate::{engine::roster::Link, node::Node, transport::Listener};
 
 /// The names under which tools know this broker.
 const CLUSTER: &str = "DefaultCluster";
@@ -48,7 +48,6 @@ const REGION: &str = "DefaultRegion";
 const CONNECTIONS_MAX: usize = 50_000;
 /// How long an offset that nobody waits for stays unlogged.
 const TICK: Duration = Duration::from_millis(500);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// The address that clients are told to use, where it is not the one that they connected to.
 #[derive(Clone, Debug)]
@@ -70,7 +69,7 @@ struct Front {
 }
 
 /// Serves `node` until it stops and the requests under way are answered.
-pub async fn serve(node: Arc<Node>, listener: TcpListener, advertised: Option<Advertised>) {
+pub async fn serve(node: Arc<Node>, mut listener: Listener, advertised: Option<Advertised>) {
     let front = Arc::new(Front {
         node,
         advertised,
@@ -82,16 +81,10 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener, advertised: Option<Ad
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            accepted = listener.accept(), if connections.len() < CONNECTIONS_MAX => match accepted {
-                Ok((stream, _)) => {
-                    last_link += 1;
-                    connections.spawn(connection::serve(front.clone(), Link(last_link), stream));
-                }
-                Err(error) => {
-                    tracing::warn!("a Remoting connection cannot be accepted: {error}");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
-            },
+            stream = listener.accept(), if connections.len() < CONNECTIONS_MAX => {
+                last_link += 1;
+                connections.spawn(connection::serve(front.clone(), Link(last_link), stream));
+            }
             Some(_) = connections.join_next() => {}
             now = ticks.tick(), if !connections.is_empty() => {
                 front.node.tend_pulling();

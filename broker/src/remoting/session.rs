@@ -27,6 +27,7 @@ use crate::{
         roster::{Link, Notice},
     },
     node::Node,
+    transport::Ends,
 };
 
 /// No more requests are queued for a client that has this many bytes of them waiting.
@@ -99,14 +100,13 @@ impl Front {
 }
 
 impl Session {
-    pub fn open(front: Arc<Front>, link: Link, local: SocketAddr, peer: SocketAddr) -> Arc<Self> {
-        let canonical = |at: SocketAddr| SocketAddr::new(at.ip().to_canonical(), at.port());
-        let (local, advertised) = (canonical(local), front.advertised.as_ref());
+    pub fn open(front: Arc<Front>, link: Link, ends: Ends) -> Arc<Self> {
+        let (local, advertised) = (ends.local, front.advertised.as_ref());
         let port = advertised.and_then(|own| own.port).unwrap_or(local.port());
         let ip = advertised.and_then(|own| own.ip).unwrap_or(local.ip());
         let session = Arc::new(Self {
             link,
-            peer: canonical(peer).to_string(),
+            peer: ends.peer.to_string(),
             address: advertised.map_or(local.to_string(), |own| format!("{}:{port}", own.host)),
             store_host: SocketAddr::new(ip, port),
             checkers: Mutex::default(),

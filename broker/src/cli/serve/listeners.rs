@@ -3,10 +3,14 @@
 use std::{
     net::{IpAddr, SocketAddr, ToSocketAddrs},
     num::NonZeroU16,
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
-use apogee_broker::remoting::Advertised;
+use apogee_broker::{
+    remoting::Advertised,
+    transport::{Certificate, Listener, Protocol},
+};
 use tokio::net::TcpListener;
 
 #[derive(Debug, clap::Args)]
@@ -74,8 +78,18 @@ fn advertised(text: &str) -> Result<Advertised> {
     Ok(Advertised { host, ip, port })
 }
 
-pub async fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| {
+pub async fn listen(
+    address: SocketAddr,
+    protocol: Protocol,
+    certificate: Arc<Certificate>,
+) -> Result<Listener> {
+    let flag = match protocol {
+        Protocol::Grpc => "--grpc",
+        Protocol::Remoting => "--remoting, or pass --remoting off",
+        Protocol::Http => "--http, or pass --http off",
+    };
+    let socket = TcpListener::bind(address).await.with_context(|| {
         format!("cannot listen on {address}; stop what is using it, or choose another address with {flag}")
-    })
+    })?;
+    Ok(Listener::new(socket, protocol, certificate))
 }

@@ -4,6 +4,7 @@
 
 mod limits;
 mod listeners;
+mod security;
 mod storage;
 
 use std::{io::Write, sync::Arc, time::Duration};
@@ -13,10 +14,10 @@ use apogee_broker::{
     grpc, http,
     node::Node,
     remoting::{self, Advertised},
+    transport::Protocol,
 };
 use apogee_storage::FileDisk;
 
-use self::listeners::listen;
 pub use self::listeners::{Listening, listening};
 use super::{monitoring, signals};
 
@@ -38,6 +39,8 @@ pub struct Args {
     storage: storage::Flags,
     #[command(flatten)]
     listeners: listeners::Flags,
+    #[command(flatten)]
+    security: security::Flags,
     #[command(flatten)]
     limits: limits::Flags,
     #[command(flatten, next_help_heading = "Monitoring")]
@@ -66,13 +69,15 @@ impl Args {
 
     async fn serve(self) -> Result<()> {
         let stop = signals::stop_token()?;
-        let listener = listen(self.listeners.grpc, "--grpc").await?;
+        let certificate = self.security.certificate()?;
+        let listen = |address, protocol| listeners::listen(address, protocol, certificate.clone());
+        let listener = listen(self.listeners.grpc, Protocol::Grpc).await?;
         let classic = match self.listeners.remoting.0 {
-            Some(address) => Some(listen(address, "--remoting, or pass --remoting off").await?),
+            Some(address) => Some(listen(address, Protocol::Remoting).await?),
             None => None,
         };
         let web = match self.monitoring.http.0 {
-            Some(address) => Some(listen(address, "--http, or pass --http off").await?),
+            Some(address) => Some(listen(address, Protocol::Http).await?),
             None => None,
         };
         let address = listener.local_addr()?;

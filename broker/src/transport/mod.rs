@@ -1,0 +1,157 @@
+//! How every port accepts connections: TLS or plaintext, as the client's first byte says.
+//!
+//! A connection waits for that byte, and shakes hands, in a task of its own, so a slow one holds up
+//! no other. Those that wait are bounded in time and in number. At the bound the oldest gives way,
+//! so sockets that stay silent cannot shut out a client that speaks.
+
+mod certificate;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration};
+
+pub use certificate::{Certificate, CertificateError};
+use rustls::ServerConfig;
+pub use stream::{Ends, Stream};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::{AbortHandle, JoinSet},
+    time::timeout,
+};
+use tokio_rustls::TlsAcceptor;
+
+/// A TLS handshake starts with this byte. HTTP starts with a letter, and Remoting with 0 to 8.
+const HANDSHAKE: u8 = 0x16;
+/// RocketMQ's clients open connections that they may not use for a while.
+const SILENCE_MAX: Duration = Duration::from_secs(120);
+const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
+const WAITING_MAX: usize = 4096;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// What a port speaks, with or without TLS around it.
+#[derive(Clone, Copy, Debug)]
+pub enum Protocol {
+    Grpc,
+    Remoting,
+    Http,
+}
+
+#[derive(Debug)]
+pub struct Listener {
+    socket: TcpListener,
+    tls: Arc<ServerConfig>,
+    greetings: JoinSet<(u64, io::Result<Stream>)>,
+    /// The same tasks, by the order of their arrival.
+    waiting: BTreeMap<u64, AbortHandle>,
+    waiting_max: usize,
+    arrivals: u64,
+}
+
+impl Listener {
+    pub fn new(socket: TcpListener, protocol: Protocol, certificate: Arc<Certificate>) -> Self {
+        let mut tls = ServerConfig::builder_with_provider(certificate::provider().into())
+            .with_safe_default_protocol_versions()
+            .expect("ring serves the default versions")
+            .with_no_client_auth()
+            .with_cert_resolver(certificate);
+        // Connections last long, so resuming one saves too little to keep sessions for.
+        tls.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
+        tls.alpn_protocols = match protocol {
+            Protocol::Grpc => vec![b"h2".into()],
+            Protocol::Remoting => Vec::new(),
+            Protocol::Http => vec![b"http/1.1".into()],
+        };
+        Self {
+            socket,
+            tls: tls.into(),
+            greetings: JoinSet::new(),
+            waiting: BTreeMap::new(),
+            waiting_max: WAITING_MAX,
+            arrivals: 0,
+        }
+    }
+
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
+    /// The next connection that is ready for its protocol. Dropping the future loses none.
+    pub async fn accept(&mut self) -> Stream {
+        loop {
+            tokio::select! {
+                biased;
+                Some(greeted) = self.greetings.join_next() => {
+                    // A task that gave way has left `waiting` already.
+                    let Ok((arrival, greeted)) = greeted else { continue };
+                    self.waiting.remove(&arrival);
+                    match greeted {
+                        Ok(stream) => return stream,
+                        Err(error) => tracing::debug!("a connection ended unused: {error}"),
+                    }
+                }
+                accepted = self.socket.accept() => match accepted {
+                    Ok((socket, peer)) => self.admit(socket, peer),
+                    Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                    // Most likely the process is out of files, of which a waiting socket holds one.
+                    Err(_) if self.drop_oldest() => tokio::task::yield_now().await,
+                    Err(error) => {
+                        tracing::warn!("a connection cannot be accepted: {error}");
+                        tokio::time::sleep(ACCEPT_PAUSE).await;
+                    }
+                },
+            }
+        }
+    }
+
+    /// The connections, as tonic's server takes them.
+    pub fn incoming(self) -> impl futures_util::Stream<Item = io::Result<Stream>> {
+        futures_util::stream::unfold(self, async |mut listener| {
+            Some((Ok(listener.accept().await), listener))
+        })
+    }
+
+    fn admit(&mut self, socket: TcpStream, peer: SocketAddr) {
+        if self.waiting.len() >= self.waiting_max {
+            self.drop_oldest();
+        }
+        self.arrivals += 1;
+        let (arrival, tls) = (self.arrivals, self.tls.clone());
+        let task = self.greetings.spawn(async move { (arrival, greet(socket, peer, tls).await) });
+        self.waiting.insert(arrival, task);
+    }
+
+    fn drop_oldest(&mut self) -> bool {
+        self.waiting.pop_first().map(|(_, task)| task.abort()).is_some()
+    }
+}
+
+async fn greet(socket: TcpStream, peer: SocketAddr, tls: Arc<ServerConfig>) -> io::Result<Stream> {
+    socket.set_nodelay(true)?;
+    let local = socket.local_addr()?;
+    let mut first = [0];
+    if timeout(SILENCE_MAX, socket.peek(&mut first)).await?? == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    if first != [HANDSHAKE] {
+        return Ok(Stream::plain(socket, peer, local));
+    }
+    // Boxed, so that a silent connection does not pay for the state of a handshake.
+    let handshake = Box::pin(timeout(HANDSHAKE_TIME_MAX, TlsAcceptor::from(tls).accept(socket)));
+    Ok(Stream::tls(handshake.await??, peer, local))
+}
+
+impl axum::serve::Listener for Listener {
+    type Io = Stream;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (Stream, SocketAddr) {
+        let stream = Self::accept(self).await;
+        let peer = stream.ends().peer;
+        (stream, peer)
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        Self::local_addr(self)
+    }
+}

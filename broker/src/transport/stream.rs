@@ -1,0 +1,134 @@
+//! An accepted connection. Plaintext goes straight to the socket, with no buffer between.
+
+use std::{
+    io::{self, IoSlice},
+    net::SocketAddr,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+use tokio_rustls::server::TlsStream;
+
+use super::Listener;
+
+/// What is known of a connection. A gRPC request carries it as an extension, and an HTTP request
+/// as `ConnectInfo<Ends>`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ends {
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+    pub tls: bool,
+}
+
+impl Ends {
+    /// # Panics
+    /// If `request` did not come through a [`Listener`].
+    pub fn of<T>(request: &tonic::Request<T>) -> Self {
+        *request.extensions().get().expect("every connection comes from a listener")
+    }
+
+    /// An IPv4 client of an IPv6 socket gets its IPv4 address back.
+    fn new(peer: SocketAddr, local: SocketAddr, tls: bool) -> Self {
+        let canonical = |at: SocketAddr| SocketAddr::new(at.ip().to_canonical(), at.port());
+        Self { peer: canonical(peer), local: canonical(local), tls }
+    }
+}
+
+/// Written bytes may stay in a TLS stream until it is flushed.
+#[derive(Debug)]
+pub struct Stream {
+    io: Io,
+    ends: Ends,
+}
+
+#[derive(Debug)]
+enum Io {
+    Plain(TcpStream),
+    Tls(Box<TlsStream<TcpStream>>),
+}
+
+impl Stream {
+    pub(super) fn plain(socket: TcpStream, peer: SocketAddr, local: SocketAddr) -> Self {
+        Self { io: Io::Plain(socket), ends: Ends::new(peer, local, false) }
+    }
+
+    pub(super) fn tls(tls: TlsStream<TcpStream>, peer: SocketAddr, local: SocketAddr) -> Self {
+        Self { io: Io::Tls(tls.into()), ends: Ends::new(peer, local, true) }
+    }
+
+    pub fn ends(&self) -> Ends {
+        self.ends
+    }
+
+    fn writer(&mut self) -> Pin<&mut (dyn AsyncWrite + Unpin)> {
+        Pin::new(match &mut self.io {
+            Io::Plain(socket) => socket,
+            Io::Tls(tls) => tls,
+        })
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        match &mut self.io {
+            Io::Plain(socket) => Pin::new(socket).poll_read(context, buffer),
+            Io::Tls(tls) => Pin::new(tls).poll_read(context, buffer).map(|read| match read {
+                // Many clients close without TLS's farewell. Each protocol sees a cut frame itself.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+                read => read,
+            }),
+        }
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.writer().poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.writer().poll_write_vectored(context, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.writer().poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.writer().poll_shutdown(context)
+    }
+}
+
+impl tonic::transport::server::Connected for Stream {
+    type ConnectInfo = Ends;
+
+    fn connect_info(&self) -> Ends {
+        self.ends
+    }
+}
+
+impl axum::extract::connect_info::Connected<axum::serve::IncomingStream<'_, Listener>> for Ends {
+    fn connect_info(incoming: axum::serve::IncomingStream<'_, Listener>) -> Self {
+        incoming.io().ends
+    }
+}
