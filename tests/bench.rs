@@ -35,6 +35,7 @@ fn every_other_workload_runs_and_leaves_nothing_behind() {
             &["stuck-key-warm-up", "stuck-key-baseline", "stuck-key"],
         ),
         ("tag", &["tag-baseline", "tag"]),
+        ("priority", &["priority-overtake", "priority-drain"]),
         ("sql", &["sql"]),
         ("timers --backlog 5000", &["timers-fill", "timers"]),
         ("transactions", &["transactions"]),

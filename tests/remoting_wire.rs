@@ -60,7 +60,11 @@ pub fn pulling(topic: &str, offset: u64) -> Value {
 
 impl Socket {
     pub fn to(broker: &Broker) -> Self {
-        let stream = TcpStream::connect(broker.remoting_address()).unwrap();
+        Self::at(broker.remoting_address())
+    }
+
+    pub fn at(address: &str) -> Self {
+        let stream = TcpStream::connect(address).unwrap();
         stream.set_read_timeout(Some(DEADLINE)).unwrap();
         stream.set_nodelay(true).unwrap();
         Self { stream, language: "JAVA", opaque: 0, unclaimed: VecDeque::new() }

@@ -64,6 +64,13 @@ impl Message {
         self
     }
 
+    /// Lets the message overtake those with a smaller priority. None counts as 0, and any above 9
+    /// as 9. The broker refuses a message that also has an order key.
+    pub fn priority(mut self, priority: u32) -> Self {
+        self.fields.priority = Some(priority);
+        self
+    }
+
     /// Sets a property, which SQL filters can test.
     pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.fields.properties.insert(name.into(), value.into());

@@ -117,6 +117,11 @@ impl Received {
         self.text_field(ORDER_KEY)
     }
 
+    /// The priority that it was sent with, if any.
+    pub fn priority(&self) -> Option<u32> {
+        self.view().priority
+    }
+
     /// The lookup keys.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.view().keys()

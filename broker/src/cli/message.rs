@@ -143,6 +143,9 @@ fn fields(found: &Found, form: BodyForm) -> Table {
     fields.field("tag", &message.tag);
     fields.field("keys", message.keys.join(", "));
     fields.field("order key", &message.order_key);
+    if let Some(priority) = message.priority {
+        fields.field("priority", priority);
+    }
     for (name, value) in &message.properties {
         fields.field("property", format_args!("{name}={value}"));
     }

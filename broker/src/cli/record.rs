@@ -55,6 +55,8 @@ pub struct Record<'a> {
     keys: Vec<&'a str>,
     #[serde(skip_serializing_if = "str::is_empty")]
     order_key: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    priority: Option<u32>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     properties: BTreeMap<&'a str, &'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -85,6 +87,7 @@ impl<'a> Record<'a> {
             tag: message.tag,
             keys: message.keys().collect(),
             order_key: message.order_key,
+            priority: message.priority,
             properties: message.properties().collect(),
             codec: codec(message.codec),
             origin: origin.as_ref().map(origin_json),

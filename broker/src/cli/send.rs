@@ -79,6 +79,9 @@ struct Fields {
     /// Messages that share it are delivered in the order they were sent
     #[arg(long, value_name = "KEY")]
     order_key: Option<String>,
+    /// Deliver it before those with a smaller one; none counts as 0, and any above 9 as 9
+    #[arg(long, value_name = "N")]
+    priority: Option<u32>,
     /// What SQL filters test; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = values::property)]
     property: Vec<(String, String)>,
@@ -110,6 +113,7 @@ impl Fields {
         message = self.tag.into_iter().fold(message, Message::tag);
         message = self.key.into_iter().fold(message, Message::key);
         message = self.order_key.into_iter().fold(message, Message::order_key);
+        message = self.priority.into_iter().fold(message, Message::priority);
         message = self.queue.into_iter().fold(message, Message::queue);
         message = self.delay.into_iter().fold(message, Message::delay);
         message = self.deliver_at.into_iter().fold(message, Message::deliver_at);

@@ -98,6 +98,11 @@ pub enum Error {
     )]
     LeaseLost,
     #[error(
+        "the lease has ended, and the message has become a dead letter; purge the letter if its \
+         work is done, and answer sooner or renew the lease"
+    )]
+    DeadLettered,
+    #[error(
         "the group was moved by a seek or a new filter, or was deleted, so its earlier receipts \
          are void; subscribe or read its offsets again"
     )]
@@ -185,7 +190,7 @@ impl Error {
             Self::LimitReached { .. } => ErrorCode::LimitReached,
             Self::OffsetOutOfRange { .. } => ErrorCode::OffsetOutOfRange,
             Self::UnknownReceipt => ErrorCode::UnknownReceipt,
-            Self::LeaseLost => ErrorCode::LeaseLost,
+            Self::LeaseLost | Self::DeadLettered => ErrorCode::LeaseLost,
             Self::Moved => ErrorCode::Moved,
             Self::FilterConflict { .. }
             | Self::CommitConflict { .. }

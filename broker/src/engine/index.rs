@@ -1,7 +1,7 @@
 //! What the storage indexes are told about a run. Its hashes and keys are part of the format.
 //!
-//! One sorted table of postings serves timers, cancellations and every kind of lookup. The top bits
-//! of a key tell them apart.
+//! One sorted table of postings serves timers, cancellations, priorities and every kind of lookup.
+//! The top bits of a key tell them apart.
 
 use apogee_proto::{
     MessageView, batch,
@@ -12,7 +12,7 @@ use prost::Message as _;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
-    OrderKey, QueueKind,
+    OrderKey, QueueKind, priority,
     record::{Event, EventKind},
 };
 
@@ -31,7 +31,8 @@ pub fn traits_of(message: &MessageView<'_>) -> u16 {
         && message.tag.is_empty()
         && message.order_key.is_empty()
         && message.key_count == 0;
-    (if bare { 0 } else { INDEXED }) | if message.expiry.is_some() { EXPIRING } else { 0 }
+    let expiring = if message.expiry.is_some() { EXPIRING } else { 0 };
+    (if bare { 0 } else { INDEXED }) | expiring | priority::run_trait(priority::level(message))
 }
 
 pub fn order_key(message: &MessageView<'_>) -> Option<OrderKey> {
@@ -110,6 +111,10 @@ pub fn describe(run: &Run, stored_at: Timestamp, out: &mut Description<'_>) {
             out.message("", 0);
         } else {
             out.message(message.tag, order_key(&message).map_or(0, OrderKey::get));
+            let level = priority::level(&message);
+            if run.traits & priority::run_trait(level) != 0 {
+                out.posting(priority::posting_key(run.queue, level));
+            }
         }
         if let QueueKind::Timers(_) = kind {
             out.posting(due(&message, stored_at).0);

@@ -219,6 +219,13 @@ fn check_message(message: &MessageView<'_>, terms: &Terms<'_>) -> Result<()> {
         return Ok(());
     }
     check_fields(message).map_err(Error::InvalidMessage)?;
+    if message.priority.is_some() && !message.order_key.is_empty() {
+        return Err(Error::InvalidMessage(
+            "a priority would let the message overtake earlier ones of its order key; leave out \
+             the priority or the order key"
+                .into(),
+        ));
+    }
     match delay_of(message, terms) {
         Some(_) if terms.transactional => Err(Error::DelayInTransaction),
         Some(_) if !message.order_key.is_empty() => Err(Error::DelayWithOrderKey),

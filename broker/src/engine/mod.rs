@@ -23,6 +23,7 @@ pub mod locks;
 pub mod message_type;
 mod offset_set;
 pub mod offsets;
+pub mod priority;
 #[cfg(test)]
 mod pulling_tests;
 mod queues;

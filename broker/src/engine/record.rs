@@ -18,7 +18,7 @@ pub struct Record {
 #[derive(Clone, PartialEq, Message)]
 pub struct Item {
     /// `None` only for a change that a later version wrote.
-    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,19")]
+    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19")]
     pub change: Option<Change>,
 }
 
@@ -64,6 +64,8 @@ pub enum Change {
     Locked(Locked),
     #[prost(message, tag = "17")]
     Seen(Seen),
+    #[prost(message, tag = "18")]
+    Levels(Levels),
     #[prost(message, tag = "19")]
     Tally(Tally),
 }
@@ -137,6 +139,8 @@ pub struct Advanced {
     pub expired: u64,
     #[prost(message, repeated, tag = "8")]
     pub loans: Vec<Lent>,
+    #[prost(uint64, optional, tag = "9")]
+    pub scanned: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -263,6 +267,17 @@ pub struct Tally {
     pub timer_bytes: u64,
     #[prost(uint64, tag = "5")]
     pub half_bytes: u64,
+}
+
+/// In a checkpoint: where the messages of each priority level end in a queue.
+#[derive(Clone, PartialEq, Message)]
+pub struct Levels {
+    #[prost(uint32, tag = "1")]
+    pub topic: u32,
+    #[prost(uint32, tag = "2")]
+    pub queue: u32,
+    #[prost(uint64, repeated, tag = "3")]
+    pub ends: Vec<u64>,
 }
 
 /// Creates a group or replaces its settings.

@@ -110,7 +110,10 @@ pub fn subscription(
             .into());
         };
         let consumer = node.subscribe(&join, address).await?;
-        let resumed = join.resume.as_ref().map(|settle| consumer.settle(settle)).transpose()?;
+        let resumed = match &join.resume {
+            Some(settle) => Some(consumer.settle(settle).await?),
+            None => None,
+        };
         respond(&outbox, Kind::Joined(consumer.joined()?)).await;
 
         let (unconfirmed, mut confirmations) = mpsc::channel(UNCONFIRMED_MAX);
@@ -131,10 +134,11 @@ pub fn subscription(
                         .into());
                     };
                     unconfirmed
-                        .send(admit(consumer.settle(&settle)?).await)
+                        .send(admit(consumer.settle(&settle).await?).await)
                         .await
                         .expect("confirmations outlive requests");
                 }
+                consumer.part();
                 Ok(())
             };
             tokio::select! {

@@ -30,6 +30,13 @@ pub struct Receipt {
     pub offset: u64,
 }
 
+impl Receipt {
+    /// The answer that gives its message the outcome of `like`.
+    fn answer(self, like: v1::Answer) -> v1::Answer {
+        v1::Answer { lease: self.lease.0, queue: self.queue, offset: self.offset, count: 1, ..like }
+    }
+}
+
 impl Node {
     /// Joins a group for as long as the consumer lives. `address` is the peer's.
     pub async fn subscribe(&self, join: &v1::Join, address: String) -> Result<Consumer> {
@@ -78,9 +85,11 @@ impl Node {
 
     /// Gives each receipt the outcome of `answer`. Fails if any is refused, once the rest are durable.
     pub async fn answer(&self, receipts: Vec<Receipt>, answer: v1::Answer) -> Result<()> {
-        self.for_each_receipt(receipts, |dispatcher, Receipt { lease, queue, offset, .. }, now| {
-            let answer = v1::Answer { lease: lease.0, queue, offset, count: 1, ..answer };
-            dispatcher.answer(&[answer], now).pop().map_or(Ok(()), |(_, error)| Err(error))
+        self.for_each_receipt(receipts, Some(answer), |dispatcher, receipt, now| {
+            dispatcher
+                .answer(&[receipt.answer(answer)], now)
+                .pop()
+                .map_or(Ok(()), |(_, error)| Err(error))
         })
         .await
     }
@@ -89,7 +98,7 @@ impl Node {
     pub async fn renew(&self, mut receipts: Vec<Receipt>, lease_ms: u64) -> Result<()> {
         let duration = lease_time(lease_ms)?;
         receipts.dedup_by_key(|receipt| (receipt.generation, receipt.lease));
-        self.for_each_receipt(receipts, |dispatcher, receipt, now| {
+        self.for_each_receipt(receipts, None, |dispatcher, receipt, now| {
             dispatcher.renew(receipt.lease, duration.unwrap_or(dispatcher.policy().lease), now)
         })
         .await
@@ -98,6 +107,7 @@ impl Node {
     async fn for_each_receipt(
         &self,
         receipts: Vec<Receipt>,
+        answer: Option<v1::Answer>,
         apply: impl Fn(&mut Dispatcher, Receipt, Now) -> Result<()>,
     ) -> Result<()> {
         if receipts.is_empty() {
@@ -114,6 +124,10 @@ impl Node {
             let applied = async {
                 let dispatch = self.dispatches.lock().open(&self.log, generation)?;
                 dispatch.catch_up().await?;
+                if let Some(answer) = answer {
+                    let answers: Vec<_> = receipts.iter().map(|each| each.answer(answer)).collect();
+                    dispatch.prepare_for(&answers).await?;
+                }
                 let each = |dispatcher: &mut Dispatcher, now| {
                     receipts
                         .iter()
@@ -201,12 +215,14 @@ impl Node {
                             };
                             dispatch.forget_caller(own);
                         }
-                        registry.vacate(generation).map_err(|members| Error::FilterConflict {
-                            group: join.group.clone(),
-                            topic: join.topic.clone(),
-                            current: current.to_string(),
-                            asked: filter.to_string(),
-                            members,
+                        registry.vacate(&self.log, generation).map_err(|members| {
+                            Error::FilterConflict {
+                                group: join.group.clone(),
+                                topic: join.topic.clone(),
+                                current: current.to_string(),
+                                asked: filter.to_string(),
+                                members,
+                            }
                         })?;
                         subscribe(Vec::new())?
                     }
@@ -238,9 +254,12 @@ impl Consumer {
     }
 
     /// Applies answers and renewals that came on this consumer's stream.
-    pub fn settle(&self, settle: &v1::Settle) -> Result<Pending<v1::Settled>> {
+    pub async fn settle(&self, settle: &v1::Settle) -> Result<Pending<v1::Settled>> {
+        let current = settle.generation == self.dispatch.generation.0;
+        if current {
+            self.dispatch.prepare_for(&settle.answers).await?;
+        }
         self.dispatch.with_logged(|dispatcher, now| {
-            let current = settle.generation == self.dispatch.generation.0;
             let refused = match current {
                 true => dispatcher.answer(&settle.answers, now),
                 false => {

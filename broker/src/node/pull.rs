@@ -219,7 +219,7 @@ impl Node {
                     topic: name.topic.into(),
                     members,
                 };
-                registry.vacate(generation).map_err(conflict)?;
+                registry.vacate(&self.log, generation).map_err(conflict)?;
             }
             let expected =
                 Some(Generation(request.generation)).filter(|generation| generation.0 != 0);

@@ -179,9 +179,13 @@ impl Node {
     /// Ends a subscription's dispatcher so that offsets can take over, unless it has members.
     fn end_acks(&self, registry: &mut Registry<'_>, name: SubscriptionName<'_>) -> Result<()> {
         let known = self.log.peek(|ledger| Some(ledger.find_subscription(name)?.generation()));
-        known.map_or(Ok(()), |generation| registry.vacate(generation)).map_err(|members| {
-            Error::CommitConflict { group: name.group.into(), topic: name.topic.into(), members }
-        })
+        known.map_or(Ok(()), |generation| registry.vacate(&self.log, generation)).map_err(
+            |members| Error::CommitConflict {
+                group: name.group.into(),
+                topic: name.topic.into(),
+                members,
+            },
+        )
     }
 
     /// Locks queues for `client`, and says of each whether it was granted.

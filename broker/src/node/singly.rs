@@ -103,6 +103,15 @@ impl Node {
         }
         if !dispatch.with(|dispatcher, _| dispatcher.holds(ticket))? {
             Box::pin(dispatch.catch_up()).await?;
+            let Ticket { lease, queue, offset, .. } = ticket;
+            let ack = v1::Answer {
+                lease: lease.0,
+                queue: queue.0,
+                offset,
+                count: 1,
+                ..Default::default()
+            };
+            Box::pin(dispatch.prepare_for(&[ack])).await?;
         }
         let settled = dispatch.with_logged(|dispatcher, now| {
             let tenure = dispatcher.tenure(ticket)?;

@@ -98,6 +98,7 @@ pub mod property {
     pub const DELAY_SECONDS: &str = "TIMER_DELAY_SEC";
     pub const DELAY_MS: &str = "TIMER_DELAY_MS";
     pub const DELIVER_AT_MS: &str = "TIMER_DELIVER_MS";
+    pub const PRIORITY: &str = "_SYS_MSG_PRIORITY_";
     pub const HALF: &str = "TRAN_MSG";
     pub const PRODUCER_GROUP: &str = "PGROUP";
     pub const CHECK_AFTER_SECONDS: &str = "CHECK_IMMUNITY_TIME_IN_SECONDS";

@@ -1,7 +1,7 @@
 //! Turns what a producer sent into the broker's own messages.
 //!
-//! The id, tag, keys and order key move from the properties into their fields. One that its field
-//! does not allow stays a property, so a Remoting consumer still gets it back as it was sent.
+//! The id, tag, keys, order key and priority move from the properties into their fields. One that
+//! its field does not allow stays a property, so a Remoting consumer still gets it back as it was sent.
 
 use apogee_proto::{batch, v1::Codec};
 use bytes::BufMut;
@@ -33,6 +33,7 @@ mod field {
     pub const BORN_AT_MS: u32 = 14;
     pub const BORN_HOST: u32 = 15;
     pub const RETRIES: u32 = 17;
+    pub const PRIORITY: u32 = 18;
 }
 
 /// What a request's header says of all its messages.
@@ -100,6 +101,7 @@ impl Encoder {
         let out = &mut self.envelope;
         out.clear();
         let (mut wishes, mut order_key, mut delays) = (Wishes::default(), None, [0; 4]);
+        let mut priority = None;
         for (name, value) in properties(text) {
             match name {
                 property::ID if is_plain(value, ID_BYTES_MAX) => {
@@ -121,6 +123,10 @@ impl Encoder {
                 }
                 property::ORDER_KEY => {
                     order_key = Some(value);
+                    continue;
+                }
+                property::PRIORITY => {
+                    priority = Some(value);
                     continue;
                 }
                 property::WAIT => continue,
@@ -146,6 +152,14 @@ impl Encoder {
                 put_text(out, field::ORDER_KEY, key)
             }
             Some(key) => put_property(out, property::ORDER_KEY, key),
+            None => {}
+        }
+        match priority.map(|text| (text, text.parse::<u32>())) {
+            Some((_, Ok(number))) if order_key.is_none() => {
+                encode_key(field::PRIORITY, WireType::Varint, out);
+                encode_varint(number.into(), out);
+            }
+            Some((text, _)) => put_property(out, property::PRIORITY, text),
             None => {}
         }
         put_number(out, field::CODEC, codec(shared.system_flag)? as u64);

@@ -202,6 +202,9 @@ fn put_properties(out: &mut Vec<u8>, message: &MessageView<'_>, number: u64) -> 
     if let Some(origin) = message.origin.and_then(|origin| v1::Origin::decode(origin).ok()) {
         put_property(out, property::FIRST_TOPIC, &origin.topic);
     }
+    if let Some(priority) = message.priority {
+        put_property(out, property::PRIORITY, digits.format(priority));
+    }
     put_property(out, property::ID, message.id);
     put_property(out, property::TAG, message.tag);
     put_property(out, property::ORDER_KEY, message.order_key);

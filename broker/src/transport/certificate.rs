@@ -84,7 +84,10 @@ impl ResolvesServerCert for Certificate {
     }
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, which docs/security.md states")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, which docs/security.md states"
+)]
 pub(super) fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }

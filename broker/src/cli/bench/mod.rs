@@ -6,6 +6,7 @@
 mod bodies;
 mod figures;
 mod handlers;
+mod priority;
 mod receiving;
 mod rig;
 mod sending;
@@ -49,6 +50,8 @@ enum Workload {
     Drain,
     /// Drain with order keys
     DrainKeyed,
+    /// Send urgent messages past a backlog, then drain one with ten priorities
+    Priority,
     /// A pool of workers with a slow handler, in key order
     Keyed,
     /// Keyed, without and then with a failing key's backlog ahead of the rest
@@ -175,7 +178,9 @@ impl Args {
             Small => (100, 3_000_000, 8, 4000),
             Timers => (100, 50_000, 8, 4000),
             Keyed | StuckKey => (1024, 100_000, 8, 1000),
-            Bulk | Read | Drain | DrainKeyed | Tag | Sql | Fill => (1024, 500_000, 8, 1000),
+            Bulk | Read | Drain | DrainKeyed | Priority | Tag | Sql | Fill => {
+                (1024, 500_000, 8, 1000)
+            }
         };
         let size = self.size.unwrap_or(size_bytes);
         // Larger bodies get fewer messages, so that a default run stores no more.
@@ -199,6 +204,7 @@ async fn measure(rig: &mut Rig<'_>, workload: Workload) -> Result<()> {
         Read => receiving::read(rig).await,
         Drain => receiving::drain(rig, name, None).await,
         DrainKeyed => receiving::drain(rig, name, Some(rig.args.keys)).await,
+        Priority => priority::priority(rig).await,
         Tag => receiving::tag(rig).await,
         Sql => receiving::sql(rig).await,
         Keyed => handlers::keyed(rig).await,

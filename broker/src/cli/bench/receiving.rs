@@ -19,7 +19,7 @@ use super::{
 const SELECTIVITY: u64 = 1000;
 /// A quick pass is repeated for this long, to be measurable.
 const MIN_READ_TIME: Duration = Duration::from_millis(500);
-const DRAIN_PREFETCH: u32 = 16_384;
+pub const DRAIN_PREFETCH: u32 = 16_384;
 const READ_BATCH: usize = 4096;
 
 pub async fn read(rig: &mut Rig<'_>) -> Result<()> {

@@ -12,6 +12,7 @@ use super::{
     lane::{Quota, Setback},
 };
 use crate::engine::{
+    Offsets,
     clock::Now,
     copies::Copies,
     excerpt::{Freshness, Portion, Room, excerpt, singles},
@@ -22,7 +23,7 @@ use crate::engine::{
 const MESSAGES_AT_ONCE_MAX: u64 = 4096;
 
 /// The caller reads [`Self::wanted`], makes [`Self::letters`], and logs them together with the
-/// proposal that follows [`Dispatcher::buried`].
+/// proposal that follows [`Dispatcher::buried`], unless that calls the burial off.
 #[derive(Debug)]
 pub struct Burial {
     pub queue: QueueId,
@@ -82,6 +83,7 @@ impl Dispatcher {
             units: u64::MAX,
             keyed_messages: 0,
             packing: Packing::Paced,
+            trial: false,
         };
         let (hold, doomed) = self.lanes.edit(queue, now, |lane, context| {
             let hold = lane.take(true, &mut quota, context);
@@ -112,12 +114,20 @@ impl Dispatcher {
         Burial { queue, lease, doomed, keep_expired: false, until: u64::MAX }
     }
 
-    /// False if a condemned message was settled meanwhile, so that its letter must be dropped.
+    /// Finishes a burial's messages. False if one of them was settled meanwhile, by its consumer or
+    /// by a late ack: then the letters must be dropped, and the rest wait for the next burial.
+    #[must_use]
     pub fn buried(&mut self, burial: Burial, now: Now) -> bool {
         let held = |lease: &super::Lease| {
             burial.doomed.iter().all(|(offsets, _)| lease.hold.contains(offsets.start))
         };
         if !self.leases.get(&burial.lease).is_some_and(held) {
+            return false;
+        }
+        let passed = &self.lanes.get(burial.queue).expect("a lease has a lane").progress.passed;
+        if burial.doomed.iter().any(|(offsets, _)| passed.within(offsets.clone()).next().is_some())
+        {
+            self.give_back(burial.lease, Offsets::EVERY, Setback::Released, now);
             return false;
         }
         self.give_back(burial.lease, burial.until..u64::MAX, Setback::Released, now);
@@ -129,6 +139,9 @@ impl Dispatcher {
             self.edit_lease(burial.lease, now, |lane, hold, context| {
                 lane.delta.expired += if expired { offsets.end - offsets.start } else { 0 };
                 lane.ack(hold, offsets.clone(), context).expect("the burial holds them");
+                if burial.keeps(retry) {
+                    lane.note_buried(offsets.clone());
+                }
             });
             let kind =
                 if burial.keeps(retry) { EventKind::DeadLettered } else { EventKind::Expired };

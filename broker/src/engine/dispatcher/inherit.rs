@@ -11,9 +11,14 @@ use super::{
 use crate::engine::{clock::Now, ledger::Subscription};
 
 impl Dispatcher {
+    /// Who consumes from a subscription that has no dispatcher yet, if a logged lease still runs.
+    pub fn logged_holder(subscription: &Subscription, now: Now) -> Option<Identity> {
+        let mut loans = subscription.queues().values().flat_map(|progress| progress.loans.values());
+        loans.any(|loan| loan.until > now.time).then(earlier_caller)
+    }
+
     pub(super) fn inherit_leases(&mut self, subscription: &Subscription, now: Now) {
-        let address = "a caller from before the restart".into();
-        let holder = Arc::new(Identity { client: String::new(), address });
+        let holder = Arc::new(earlier_caller());
         for (&queue, progress) in subscription.queues() {
             for (&offset, loan) in &progress.loans {
                 let id = LeaseId(loan.lease);
@@ -39,4 +44,8 @@ impl Dispatcher {
             }
         }
     }
+}
+
+fn earlier_caller() -> Identity {
+    Identity { client: String::new(), address: "a caller from before the restart".into() }
 }

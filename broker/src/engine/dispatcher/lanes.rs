@@ -12,7 +12,7 @@ use super::{
     lane::{Context, Lane, Summary},
     scan::Scan,
 };
-use crate::engine::{clock::Now, ledger::Progress};
+use crate::engine::{clock::Now, ledger::Progress, priority::LEVELS};
 
 /// About how many keyed offsets all lanes together keep in hand. Tests make keys fall behind.
 const WINDOW: usize = if cfg!(test) { 32 } else { 1 << 16 };
@@ -21,22 +21,30 @@ const LANE_WINDOW_MIN: usize = if cfg!(test) { 16 } else { 64 };
 const KEYS_MAX: usize = 250_000;
 /// The cursor stops while unfinished messages lie in this many separate stretches.
 pub const RANGES_MAX: usize = if cfg!(test) { 5000 } else { 500_000 };
+/// Priority levels stop looking ahead at this many stretches and messages in hand. What they finish
+/// leaves gaps that only the cursor can close, so they must leave it room.
+const AHEAD_MAX: usize = RANGES_MAX / 2;
 const SCANS_AT_ONCE_MAX: usize = 256;
 
 #[derive(Debug)]
 pub struct Lanes {
     pub policy: Policy,
     lanes: BTreeMap<QueueId, (Lane, Summary)>,
-    /// The sum of the lanes' ready units.
-    pub ready_units: u64,
+    /// The sum of the lanes' ready units, each lane under its highest level that has any.
+    ready_units: [u64; LEVELS],
+    ready: [Rota; LEVELS],
+    /// How many lanes have each level as their highest with messages to scan.
+    unscanned: [usize; LEVELS],
+    /// The messages with a priority that are in hand.
+    found: usize,
     keys: usize,
     ranges: usize,
-    pub ready: Rota,
     pub doomed: Rota,
     pub dirty: Rota,
     hungry: Rota,
     short: Rota,
     roomy: Rota,
+    level_short: Rota,
     /// These go on at a cap, as only their messages can bring the counts down.
     restoring: Rota,
     alarms: BTreeSet<(Instant, QueueId)>,
@@ -81,15 +89,18 @@ impl Lanes {
         Self {
             policy,
             lanes: progress.iter().map(lane).collect(),
-            ready_units: 0,
+            ready_units: [0; LEVELS],
+            ready: Default::default(),
+            unscanned: [0; LEVELS],
+            found: 0,
             keys: 0,
             ranges: 0,
-            ready: Rota::default(),
             doomed: Rota::default(),
             dirty: Rota::default(),
             hungry: Rota::default(),
             short: Rota::default(),
             roomy: Rota::default(),
+            level_short: Rota::default(),
             restoring: Rota::default(),
             alarms: BTreeSet::new(),
         }
@@ -119,10 +130,19 @@ impl Lanes {
 
         let is = lane.summary(context);
         let was = std::mem::replace(summary, is);
-        self.ready_units = self.ready_units + is.ready - was.ready;
+        let (was_top, top) = (was.levels.top_ready, is.levels.top_ready);
+        self.ready_units[was_top] -= was.ready;
+        self.ready_units[top] += is.ready;
+        if (was_top, was.ready > 0) != (top, is.ready > 0) {
+            self.ready[was_top].update(queue, was.ready > 0, false);
+            self.ready[top].update(queue, false, is.ready > 0);
+        }
+        self.unscanned[was.levels.top_unscanned] -= usize::from(was.levels.top_unscanned > 0);
+        self.unscanned[is.levels.top_unscanned] += usize::from(is.levels.top_unscanned > 0);
+        self.found = self.found + is.levels.found - was.levels.found;
+        self.level_short.update(queue, was.levels.short, is.levels.short);
         self.keys = self.keys + is.keys - was.keys;
         self.ranges = self.ranges + is.ranges - was.ranges;
-        self.ready.update(queue, was.ready > 0, is.ready > 0);
         self.doomed.update(queue, was.doomed, is.doomed);
         self.dirty.update(queue, was.dirty, is.dirty);
         self.hungry.update(queue, was.hungry, is.hungry);
@@ -136,12 +156,42 @@ impl Lanes {
         result
     }
 
+    /// The lowest level that may be delivered, as none above it has messages yet to be found.
+    pub fn floor(&self) -> usize {
+        let unscanned = self.unscanned.iter().rposition(|&lanes| lanes > 0);
+        unscanned.filter(|_| self.looks_ahead()).unwrap_or(0)
+    }
+
+    /// The ready units of the lanes that have any from the level `floor` up.
+    pub fn ready_units(&self, floor: usize) -> u64 {
+        self.ready_units[floor..].iter().sum()
+    }
+
+    /// The highest level from `floor` up that has ready messages, and the queue whose turn it is.
+    pub fn next_ready(&mut self, floor: usize) -> Option<(usize, QueueId)> {
+        (floor..LEVELS).rev().find_map(|level| Some((level, self.ready[level].next()?)))
+    }
+
+    fn looks_ahead(&self) -> bool {
+        self.ranges + self.found < AHEAD_MAX
+    }
+
     pub fn next_alarm(&self) -> Option<(Instant, QueueId)> {
         self.alarms.first().copied()
     }
 
-    /// Why the cursors have stopped, if they have.
-    pub fn stalled(&self) -> Option<String> {
+    /// Why the cursors or the priority levels have stopped, if they have.
+    pub fn hindrance(&self) -> Option<String> {
+        let waiting = self.unscanned.iter().any(|&lanes| lanes > 0) && !self.looks_ahead();
+        self.stalled().or(waiting.then(|| {
+            format!(
+                "{AHEAD_MAX} stretches of messages are unfinished; a priority overtakes nothing \
+                 until older messages are acked"
+            )
+        }))
+    }
+
+    fn stalled(&self) -> Option<String> {
         let (count, what) = match () {
             () if self.keys >= KEYS_MAX => (KEYS_MAX, "order keys are blocked"),
             () if self.ranges >= RANGES_MAX => (RANGES_MAX, "stretches of messages are unfinished"),
@@ -155,6 +205,7 @@ impl Lanes {
         let advancing = if starving { &self.short } else { &self.roomy };
         !self.hungry.is_empty()
             || !self.restoring.is_empty()
+            || !self.level_short.is_empty() && self.looks_ahead()
             || !advancing.is_empty() && self.stalled().is_none()
     }
 
@@ -170,6 +221,14 @@ impl Lanes {
         let scan = |(queue, (hungry, advance))| {
             self.edit(queue, now, |lane, context| lane.next_scan(queue, hungry, advance, context))
         };
-        turns.into_iter().map(scan).collect()
+        let mut scans: Vec<_> = turns.into_iter().map(scan).collect();
+        if self.looks_ahead() {
+            for queue in self.level_short.turns().collect::<Vec<_>>() {
+                scans.extend(
+                    self.edit(queue, now, |lane, context| lane.level_scans(queue, context)),
+                );
+            }
+        }
+        scans
     }
 }

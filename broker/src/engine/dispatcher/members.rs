@@ -50,6 +50,8 @@ pub struct Member {
     pub leases: BTreeSet<LeaseId>,
     pub held: u64,
     pub held_bytes: u64,
+    /// Its lease that holds a suspect. It has no credit until that ends.
+    pub trial: Option<LeaseId>,
     turn: Turn,
 }
 
@@ -65,7 +67,7 @@ enum Turn {
 impl Member {
     pub fn credit(&self) -> u64 {
         let has_bytes = self.held_bytes < self.terms.prefetch_bytes;
-        if has_bytes {
+        if has_bytes && self.trial.is_none() {
             self.terms.prefetch.saturating_sub(self.held).min(self.terms.limit)
         } else {
             0
@@ -98,10 +100,20 @@ impl Members {
         !self.line.is_empty()
     }
 
+    pub fn is_called(&self, id: MemberId) -> bool {
+        self.members.get(&id).is_some_and(|member| member.turn == Turn::Called)
+    }
+
     pub fn join(&mut self, terms: Terms) -> MemberId {
         self.joined += 1;
-        let member =
-            Member { terms, leases: BTreeSet::new(), held: 0, held_bytes: 0, turn: Turn::Away };
+        let member = Member {
+            terms,
+            leases: BTreeSet::new(),
+            held: 0,
+            held_bytes: 0,
+            trial: None,
+            turn: Turn::Away,
+        };
         self.members.insert(MemberId(self.joined), member);
         MemberId(self.joined)
     }

@@ -6,9 +6,11 @@
 //!
 //! After any call, the caller should wake each member that [`Dispatcher::poll_call`] names.
 
+mod answers;
 mod burial;
 mod hold;
 mod inherit;
+mod joining;
 mod keys;
 mod lane;
 mod lanes;
@@ -16,6 +18,7 @@ mod members;
 mod report;
 mod scan;
 mod singly;
+mod suspects;
 #[cfg(test)]
 mod tests;
 
@@ -36,12 +39,12 @@ pub use singly::{Packing, Tenure, Ticket};
 
 use self::{
     hold::Hold,
-    lane::{Context, Lane, Quota, Setback, Standing},
+    lane::{Context, Lane, Quota, Setback},
     lanes::Lanes,
     members::Members,
 };
 use super::{
-    Error, Generation, Ledger, Offsets, Result, SubscriptionId,
+    Generation, Ledger, SubscriptionId,
     clock::Now,
     excerpt::{Excerpt, Freshness, Portion, Room},
     ledger::Subscription,
@@ -57,7 +60,6 @@ const DELIVERY_BYTES: u64 = 1 << 20;
 const KEYED_DELIVERIES: u64 = 6;
 /// An expired backlog is crossed this many messages at a time, however little credit a member has.
 const SWEEP_MESSAGES: u64 = 1024;
-const MEMBERS_MAX: usize = 65_536;
 /// Nothing more is delivered while this many leases are out.
 const LEASES_MAX: usize = 250_000;
 /// A lease that is seen to have run out lasts as long again as it was seen late, within these
@@ -151,6 +153,10 @@ pub struct Dispatcher {
     bytes_per_message: u64,
     /// The latest grant held only expired messages.
     all_expired: bool,
+    /// The lowest level that could be delivered when a member was last called.
+    called_floor: usize,
+    /// When a member's stream last broke with messages out, if that was not long ago.
+    last_break: Option<Instant>,
     events: Vec<Event>,
 }
 
@@ -169,6 +175,8 @@ impl Dispatcher {
             issued: first_lease..first_lease,
             bytes_per_message: 1024,
             all_expired: false,
+            called_floor: 0,
+            last_break: None,
             events: Vec::new(),
         };
         dispatcher.inherit_leases(subscription, now);
@@ -184,49 +192,37 @@ impl Dispatcher {
         let Ok(subscription) = ledger.generation(self.generation) else { return };
         self.lanes.policy = Policy::of(ledger, subscription);
         let mut lanes = self.lanes.iter().peekable();
-        let mut changed: Vec<_> =
-            ledger.topic_of(subscription).queues_for(self.subscription).collect();
+        let topic = ledger.topic_of(subscription);
+        let mut changed: Vec<_> = topic.queues_for(self.subscription).collect();
         changed.retain(|&(queue, bounds)| {
             while lanes.next_if(|&(earlier, _)| earlier < queue).is_some() {}
             lanes.peek().is_none_or(|&(own, lane)| own != queue || lane.bounds != bounds)
         });
         drop(lanes);
         for (queue, bounds) in changed {
-            self.lanes.edit(queue, now, |lane, context| lane.set_bounds(bounds, context));
-        }
-    }
-
-    pub fn join(&mut self, terms: Terms) -> Result<MemberId> {
-        if self.members.len() >= MEMBERS_MAX {
-            return Err(Error::LimitReached {
-                what: "members in this group",
-                limit: MEMBERS_MAX,
-                remedy: "use fewer consumers, each with more workers",
+            self.lanes.edit(queue, now, |lane, context| {
+                lane.set_bounds(bounds, context);
+                if let Some(ends) = topic.level_ends.get(&queue) {
+                    lane.set_level_ends(ends, context);
+                }
             });
-        }
-        Ok(self.members.join(terms))
-    }
-
-    /// Ends a member's leases, but for those that a detached one was sent. That counts no attempt:
-    /// most of what a member has prefetched, it has never seen.
-    pub fn leave(&mut self, id: MemberId, now: Now) {
-        for id in self.members.leave(id).into_iter().flat_map(|member| member.leases) {
-            let lease = self.leases.get_mut(&id).expect("a member's leases exist");
-            lease.member = None;
-            if !lease.detached || lease.deadline.is_none() {
-                self.give_back(id, Offsets::EVERY, Setback::Released, now);
-            }
         }
     }
 
     /// A member that should call [`Self::take`] now.
     pub fn poll_call(&mut self) -> Option<MemberId> {
-        self.members.call(self.ready_units())
+        let floor = self.lanes.floor();
+        self.members.call(self.ready_units(floor)).inspect(|_| self.called_floor = floor)
     }
 
     /// Leases messages to a member. After `None` it waits until [`Self::poll_call`] names it.
     pub fn take(&mut self, id: MemberId, now: Now) -> Option<Offer> {
-        let units = Some(self.members.share(id, self.ready_units())).filter(|&units| units > 0)?;
+        // What arrived after its call does not hold a member up. Otherwise a stream of urgent
+        // messages that the filter leaves out could keep it waiting for scans for ever.
+        let called = self.members.is_called(id).then_some(self.called_floor);
+        let floor = called.into_iter().fold(self.lanes.floor(), usize::min);
+        let units =
+            Some(self.members.share(id, self.ready_units(floor))).filter(|&units| units > 0)?;
         let member = self.members.get(id)?;
         let mut room_bytes = (member.terms.prefetch_bytes - member.held_bytes).min(DELIVERY_BYTES);
         let mut messages = member.credit().min(room_bytes.div_ceil(self.bytes_per_message));
@@ -236,21 +232,24 @@ impl Dispatcher {
             // Expired messages take no room, and no room still holds one message.
             (messages, keyed_messages, room_bytes) = (SWEEP_MESSAGES, 4 * SWEEP_MESSAGES, 0);
         }
-        let mut quota = Quota { messages, units, keyed_messages, packing: member.terms.packing };
+        let mut quota =
+            Quota { messages, units, keyed_messages, packing: member.terms.packing, trial: false };
         let (holder, detached) = (member.terms.identity.clone(), member.terms.detached);
 
         let mut grants = Vec::new();
-        while quota.messages > 0
-            && quota.units > 0
-            && let Some(queue) = self.lanes.ready.next()
+        while !quota.is_spent()
+            && let Some((level, queue)) = self.lanes.next_ready(floor)
         {
-            let hold =
-                self.lanes.edit(queue, now, |lane, context| lane.take(false, &mut quota, context));
+            let hold = self.lanes.edit(queue, now, |lane, context| match level {
+                0 => lane.take(false, &mut quota, context),
+                _ => lane.take_level(level, &mut quota),
+            });
             let lease = self.lease(queue, hold, Some(id), holder.clone(), detached, now);
             grants.push(Grant { lease, queue, portions: self.portions(lease) });
         }
         let member = self.members.get(id)?;
         member.held += messages - quota.messages;
+        member.trial = grants.last().filter(|_| quota.trial).map(|grant| grant.lease);
         member.leases.extend(grants.iter().map(|grant| grant.lease));
         let freshness = Freshness { now: now.time, ttl_ms: self.policy().ttl_ms };
         Some(Offer { grants, room: Room::new(room_bytes as usize), freshness })
@@ -284,57 +283,11 @@ impl Dispatcher {
         Some(v1::Delivery { lease: id.0, runs: excerpt.runs })
     }
 
-    /// Applies a consumer's answers to deliveries of this generation, in order, and returns the
-    /// place and the error of each that was refused.
-    pub fn answer(&mut self, answers: &[v1::Answer], now: Now) -> Vec<(u32, Error)> {
-        let (mut refusals, mut places) = (Vec::new(), 0..);
-        for answers in
-            answers.chunk_by(|one, next| (one.lease, one.queue) == (next.lease, next.queue))
-        {
-            let (id, queue) = (LeaseId(answers[0].lease), QueueId(answers[0].queue));
-            let answers = answers.iter().zip(&mut places);
-            let standing = match self.leases.get(&id) {
-                Some(lease) if lease.queue == queue && lease.deadline.is_some() => Standing::Live,
-                None if self.issued.contains(&id.0) => Standing::Ended,
-                None if (self.generation.0..self.issued.start).contains(&id.0) => {
-                    Standing::Inherited
-                }
-                _ => Standing::Unknown,
-            };
-            if standing == Standing::Unknown || self.lanes.get(queue).is_none() {
-                refusals.extend(answers.map(|(_, place)| (place, Error::UnknownReceipt)));
-                continue;
-            }
-            let apply = |lane: &mut Lane, hold: &mut Hold, context: Context<'_>| {
-                let refuse = |(answer, place)| {
-                    Some((place, lane.answer(hold, standing, answer, context).err()?))
-                };
-                refusals.extend(answers.filter_map(refuse));
-            };
-            match standing {
-                Standing::Live => _ = self.edit_lease(id, now, apply),
-                _ => self
-                    .lanes
-                    .edit(queue, now, |lane, context| apply(lane, &mut Hold::default(), context)),
-            }
-        }
-        refusals
-    }
-
-    /// Makes a lease last `duration` from now.
-    pub fn renew(&mut self, id: LeaseId, duration: Duration, now: Now) -> Result<()> {
-        if !(self.generation.0..self.issued.end).contains(&id.0) {
-            return Err(Error::UnknownReceipt);
-        }
-        self.leases.get(&id).and_then(|lease| lease.deadline).ok_or(Error::LeaseLost)?;
-        self.extend(id, duration, now);
-        Ok(())
-    }
-
     /// Ends the back-offs that have run out by `now`, and the leases that had run out when the caller
     /// last looked, if it has since had time to read their renewals. Says whether a lease ended.
     pub fn handle_timeouts(&mut self, now: Now) -> bool {
         let leases = self.leases.len();
+        self.last_break.take_if(|at| *at + suspects::BREAK_MEMORY <= now.instant);
         let over = self.grace.take_if(|grace| grace.end <= now.instant);
         let noticed = over.as_ref().map(|grace| grace.start);
         while let Some(noticed) = noticed
@@ -389,7 +342,7 @@ impl Dispatcher {
         let mut changes = Vec::new();
         while let Some(queue) = self.lanes.dirty.next() {
             let take = |lane: &mut Lane, _: Context<'_>| {
-                (std::mem::take(&mut lane.delta), std::mem::take(&mut lane.failed))
+                (lane.take_delta(), std::mem::take(&mut lane.failed))
             };
             let (delta, failed) = self.lanes.edit(queue, now, take);
             changes.push(delta.into_record(self.generation, queue));
@@ -398,21 +351,24 @@ impl Dispatcher {
         Proposal { changes, events: std::mem::take(&mut self.events) }
     }
 
-    /// Whether it has no member, lease or dead letter in hand, so that dropping it loses nothing.
+    /// Whether it has no member, lease, dead letter or suspect in hand, so that dropping it loses nothing.
     pub fn is_idle(&self) -> bool {
-        self.members.len() == 0 && self.leases.is_empty() && self.lanes.doomed.is_empty()
+        self.members.len() == 0
+            && self.leases.is_empty()
+            && self.lanes.doomed.is_empty()
+            && self.last_break.is_none()
     }
 
     fn next_deadline(&self) -> Option<Instant> {
         self.deadlines.first().map(|&(deadline, _)| deadline)
     }
 
-    fn ready_units(&self) -> u64 {
-        if self.leases.len() < LEASES_MAX { self.lanes.ready_units } else { 0 }
+    fn ready_units(&self, floor: usize) -> u64 {
+        if self.leases.len() < LEASES_MAX { self.lanes.ready_units(floor) } else { 0 }
     }
 
     fn is_starving(&self) -> bool {
-        self.lanes.ready_units == 0 && self.members.any_in_line()
+        self.lanes.ready_units(0) == 0 && self.members.any_in_line()
     }
 
     fn lease(
@@ -494,6 +450,7 @@ impl Dispatcher {
             member.held_bytes -= freed * lease.bytes_per_message;
             if ended {
                 member.leases.remove(&id);
+                member.trial.take_if(|trial| *trial == id);
             }
             self.members.credited(member_id);
         }

@@ -48,7 +48,7 @@ impl Dispatcher {
         Report {
             members: self.members.iter().map(member).collect(),
             leased: self.delivered().map(|(_, lease)| lease.hold.count()).sum(),
-            stalled: self.lanes.stalled(),
+            stalled: self.lanes.hindrance(),
             oldest: oldest.collect(),
         }
     }

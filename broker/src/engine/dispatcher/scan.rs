@@ -8,7 +8,8 @@ use apogee_storage::QueueId;
 use crate::engine::OrderKey;
 
 /// The caller reports each message of `offsets` that passes the filter to [`Scan::found`], in order,
-/// and hands the scan back. It may stop early by lowering `offsets.end`.
+/// and hands the scan back. It may stop early by lowering `offsets.end`. If the scan has a
+/// [`Scan::level`], only the messages of that level count.
 #[derive(Debug)]
 pub struct Scan {
     pub queue: QueueId,
@@ -24,6 +25,10 @@ pub(super) enum Purpose {
     Advance { stretches_max: usize },
     /// Looks again at messages that the cursor passed, until `key` has found as many as it wants.
     CatchUp { key: OrderKey, wanted: u64 },
+    /// Looks for about `wanted` messages of one priority level.
+    Level { level: usize, wanted: usize },
+    /// Learns whether messages that an earlier dispatcher delivered have keys.
+    Identify,
 }
 
 /// Consecutive messages with the same key.
@@ -34,6 +39,18 @@ pub(super) struct Stretch {
 }
 
 impl Scan {
+    pub(super) fn new(queue: QueueId, offsets: Range<u64>, order: Order, purpose: Purpose) -> Self {
+        Self { queue, offsets, order, purpose, stretches: Vec::new() }
+    }
+
+    /// The priority level that it looks for, and at how many of its messages to stop.
+    pub fn level(&self) -> Option<(usize, usize)> {
+        match self.purpose {
+            Purpose::Level { level, wanted } => Some((level, wanted)),
+            _ => None,
+        }
+    }
+
     /// `order_keys` has one for each of `offsets`, with 0 for none, or is empty.
     pub fn found(&mut self, offsets: Range<u64>, order_keys: &[u64]) -> ControlFlow<()> {
         match self.order {
@@ -59,7 +76,7 @@ impl Scan {
                 *wanted = wanted.saturating_sub(end - start);
                 *wanted == 0
             }
-            Purpose::CatchUp { .. } => false,
+            Purpose::CatchUp { .. } | Purpose::Level { .. } | Purpose::Identify => false,
         };
         if enough {
             self.offsets.end = end;

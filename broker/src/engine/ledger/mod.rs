@@ -212,6 +212,11 @@ impl Ledger {
                 let subscription = self.subscriptions.get_mut(&SubscriptionId(id));
                 subscription.ok_or_else(|| unknown("subscription", id))?.dropped += dropped;
             }
+            Change::Levels(record::Levels { topic, queue, ends }) => {
+                let ends =
+                    ends.try_into().map_err(|_| unknown("priority level of queue", queue))?;
+                self.topic_mut(topic)?.level_ends.insert(QueueId(queue), ends);
+            }
             Change::Counters(counters) => self.counters = counters,
             Change::Locked(locked) => self
                 .subscriptions

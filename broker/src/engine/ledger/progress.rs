@@ -23,6 +23,9 @@ pub struct Progress {
     pub retries: RangeMap<u64, Retry>,
     /// By offset. A purge leaves them, as the holder may still be at work.
     pub loans: BTreeMap<u64, Loan>,
+    /// Where the dispatcher's cursor stood, if messages beyond it are passed or retried. Those have
+    /// no order key: they overtook the others by their priority.
+    pub scanned: Option<u64>,
 }
 
 /// An ordered message under a lease that outlives its call, and so must outlast a restart.
@@ -55,6 +58,11 @@ impl Progress {
     pub fn floor(&self) -> u64 {
         let passed = self.passed.first_gap(0);
         self.behind.values().copied().fold(passed, u64::min)
+    }
+
+    /// No message from this offset on is passed or retried.
+    pub fn end(&self) -> u64 {
+        self.passed.end().max(self.retries.last_range_value().map_or(0, |(offsets, _)| offsets.end))
     }
 
     pub fn is_finished(&self, offset: u64, key: Option<OrderKey>) -> bool {
@@ -110,6 +118,7 @@ impl Progress {
     }
 
     pub(super) fn apply(&mut self, advanced: &Advanced) {
+        self.scanned = advanced.scanned;
         record::unpack(&advanced.reopened).for_each(|offsets| self.passed.remove(offsets));
         for retrying in &advanced.retries {
             let retry = Retry {
@@ -140,7 +149,7 @@ impl Progress {
 
     /// The change that turns `earlier` into this.
     pub(super) fn since(&self, earlier: &Self) -> Delta {
-        let mut delta = Delta::default();
+        let mut delta = Delta { scanned: self.scanned, ..Delta::default() };
         earlier.passed.ranges().for_each(|offsets| delta.reopen(offsets));
         self.passed.ranges().for_each(|offsets| delta.pass(offsets));
         delta.behind.extend(earlier.behind.keys().map(|&key| (key, None)));
@@ -164,6 +173,8 @@ pub struct Delta {
     pub retries: RangeMap<u64, Retry>,
     pub loans: BTreeMap<u64, Option<Loan>>,
     pub expired: u64,
+    /// Replaces [`Progress::scanned`].
+    pub scanned: Option<u64>,
 }
 
 impl Delta {
@@ -215,6 +226,7 @@ impl Delta {
                 .collect(),
             retries: self.retries.iter().map(retrying).collect(),
             expired: self.expired,
+            scanned: self.scanned,
             loans: self.loans.iter().map(lent).collect(),
         })
     }

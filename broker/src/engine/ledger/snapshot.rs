@@ -19,6 +19,9 @@ impl Ledger {
                     weight: topic.weights.of(queue),
                 })
             }));
+            changes.extend(topic.level_ends.iter().map(|(queue, ends)| {
+                Change::Levels(record::Levels { topic: id.0, queue: queue.0, ends: ends.into() })
+            }));
             if topic.timers != Default::default() {
                 changes.push(topic.timers.record(id));
             }

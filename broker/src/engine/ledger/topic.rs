@@ -8,6 +8,7 @@ use rangemap::RangeSet;
 use super::Weights;
 use crate::engine::{
     Error, QueueKind, Result, SubscriptionId,
+    priority::{self, LevelEnds},
     record::{self, TopicSpec},
 };
 
@@ -17,6 +18,8 @@ pub struct Topic {
     /// Only queues that have held a message, hidden ones included.
     pub(super) queues: BTreeMap<QueueId, Bounds>,
     pub(super) subscriptions: BTreeSet<SubscriptionId>,
+    /// Only of queues that have held a message with a priority.
+    pub level_ends: BTreeMap<QueueId, LevelEnds>,
     pub timers: TimerState,
     pub open_transactions: u64,
     /// Of a dead-letter topic: the letters that were redriven or purged one by one.
@@ -173,6 +176,9 @@ impl Topic {
     /// Adds `run` to its queue. False if it does not begin at the queue's end.
     pub(super) fn extend(&mut self, run: &Run, time: Timestamp) -> bool {
         self.weights.add(run, time);
+        for level in priority::levels_in(run).filter(|_| !QueueKind::of(run.queue).is_held()) {
+            self.level_ends.entry(run.queue).or_default()[level] = run.offsets().end;
+        }
         let bounds = self.queues.entry(run.queue).or_default();
         if let QueueKind::Timers(_) = QueueKind::of(run.queue) {
             self.timers.pending += u64::from(run.count);

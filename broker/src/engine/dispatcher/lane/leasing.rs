@@ -7,14 +7,18 @@ use apogee_storage::Timestamp;
 
 use super::{Context, Lane};
 use crate::engine::{
-    Error, Result,
+    Error, Offsets, Result,
     dispatcher::{
         Packing,
         hold::{Hold, Slot, SlotState},
+        suspects::Suspects,
     },
     ledger::{Loan, Retry},
     limits,
 };
+
+/// Past this, a lane forgets the older half of its dead letters.
+const BURIED_PIECES_MAX: usize = 4096;
 
 /// The most that one lease may take.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +29,26 @@ pub struct Quota {
     /// About how many messages all keys together should have out.
     pub keyed_messages: u64,
     pub packing: Packing,
+    /// A suspect was taken, and nothing may follow it.
+    pub trial: bool,
+}
+
+impl Quota {
+    pub fn is_spent(&self) -> bool {
+        self.messages == 0 || self.units == 0 || self.trial
+    }
+
+    /// Removes from `ready` as much of its range `first` as it allows.
+    fn take(&mut self, ready: &mut Offsets, first: Range<u64>, suspects: &Suspects) -> Range<u64> {
+        let mut count = (first.end - first.start).min(self.messages).min(self.units);
+        if let Some(suspect) = suspects.first_in(first.start..first.start + count) {
+            (count, self.trial) = (suspect + 1 - first.start, true);
+        }
+        ready.remove(first.start..first.start + count);
+        self.messages -= count;
+        self.units = if self.packing == Packing::OneKey { 0 } else { self.units - count };
+        first.start..first.start + count
+    }
 }
 
 /// Why messages come back unfinished.
@@ -47,7 +71,18 @@ pub enum Standing {
 }
 
 impl Lane {
-    /// Leases the oldest ready messages, or the oldest doomed ones.
+    /// Leases the oldest ready messages of a priority level above 0.
+    pub fn take_level(&mut self, level: usize, quota: &mut Quota) -> Hold {
+        let (ready, mut hold) = (&mut self.levels[level].ready, Hold::default());
+        while !quota.is_spent()
+            && let Some(first) = { ready.ranges().next() }
+        {
+            hold.plain.insert(quota.take(ready, first, &self.suspects));
+        }
+        hold
+    }
+
+    /// Leases the oldest ready messages of level 0, or the oldest doomed ones.
     pub fn take(&mut self, doomed: bool, quota: &mut Quota, context: Context<'_>) -> Hold {
         let pool = if doomed { &mut self.doomed } else { &mut self.ready };
         let mut hold = Hold::default();
@@ -58,15 +93,11 @@ impl Lane {
             true => quota.messages as usize,
             false => (quota.keyed_messages as usize / self.keys.len().max(8)).max(1),
         };
-        while quota.messages > 0 && quota.units > 0 {
+        while !quota.is_spent() {
             let next_head = pool.heads.first_key_value().map_or(u64::MAX, |(&head, _)| head);
             let first = if pool.plain.is_empty() { None } else { pool.plain.ranges().next() };
             if let Some(first) = first.filter(|first| first.start < next_head) {
-                let count = (first.end - first.start).min(quota.messages).min(quota.units);
-                pool.plain.remove(first.start..first.start + count);
-                hold.plain.insert(first.start..first.start + count);
-                quota.messages -= count;
-                quota.units = if one_key { 0 } else { quota.units - count };
+                hold.plain.insert(quota.take(&mut pool.plain, first, &self.suspects));
                 continue;
             }
             let Some((head, name)) = pool.heads.pop_first() else { break };
@@ -96,8 +127,10 @@ impl Lane {
                 .take(key.burst.min(quota.messages as usize))
                 .skip(1)
                 .take_while(|&&offset| offset < horizon)
+                .take_while(|&&offset| !self.suspects.contains(offset))
                 .take_while(follows);
-            key.leased = 1 + followers.count();
+            quota.trial = self.suspects.contains(head);
+            key.leased = 1 + if quota.trial { 0 } else { followers.count() };
             let slot = |&offset: &u64| Slot { offset, key: name, state: SlotState::Out };
             hold.keyed.extend(key.hand.iter().take(key.leased).map(slot));
             quota.messages -= key.leased as u64;
@@ -120,8 +153,7 @@ impl Lane {
         let offsets = answer.offset..answer.offset.saturating_add(answer.count.into());
         let delivered_end = match standing {
             Standing::Inherited => self.bounds.end,
-            _ if offsets.end <= self.cursor => self.cursor,
-            _ => self.inherited.end(),
+            _ => self.cursor.max(self.met_end),
         };
         if offsets.is_empty() || offsets.end > delivered_end {
             return Err(Error::UnknownReceipt);
@@ -195,11 +227,13 @@ impl Lane {
         // Its key may be behind, and then being passed does not make a message finished.
         let mut lost = self.keys.any_behind_at(offsets.end - 1)
             && self.progress.passed.within(offsets.clone()).next().is_some();
+        let buried = self.buried.within(offsets.clone()).next().is_some();
         self.finish_plain(offsets.clone());
-        let unscanned = self.inherited.gaps(offsets.start.max(self.cursor)..offsets.end);
-        unscanned.into_iter().for_each(|offsets| self.finish(offsets));
         self.move_cursor(self.cursor);
-        for offset in self.progress.passed.gaps(offsets).into_iter().flatten() {
+        // A message that no scan has met may have a key, and the key earlier messages.
+        lost |= !self.unmet(offsets.clone()).is_empty();
+        let met = offsets.start..offsets.end.min(self.cursor.max(self.inherited.end()));
+        for offset in self.progress.passed.gaps(met).into_iter().flatten() {
             match self.remove_head(offset) {
                 Some(name) => {
                     self.finish(offset..offset + 1);
@@ -208,7 +242,20 @@ impl Lane {
                 None => lost = true,
             }
         }
-        if lost { Err(Error::LeaseLost) } else { Ok(()) }
+        match () {
+            () if buried => Err(Error::DeadLettered),
+            () if lost => Err(Error::LeaseLost),
+            () => Ok(()),
+        }
+    }
+
+    /// Remembers that `offsets` became dead letters, so that a late ack is told.
+    pub fn note_buried(&mut self, offsets: Range<u64>) {
+        if self.buried.pieces() >= BURIED_PIECES_MAX {
+            let middle = self.buried.ranges().nth(self.buried.ranges().count() / 2);
+            self.buried.remove(0..middle.map_or(0, |middle| middle.end));
+        }
+        self.buried.insert(offsets);
     }
 
     /// Takes `offsets` back from `hold`, and with each the later messages of its key.

@@ -1,10 +1,12 @@
 //! One queue as one dispatcher sees it: offsets only, never bodies.
 //!
 //! Each unfinished message before the cursor is in exactly one place: ready, resting until a
-//! back-off ends, doomed, held by a lease, or waiting behind an earlier message of its key. Every
+//! back-off ends, doomed, held by a lease, or waiting behind an earlier message of its key. So are
+//! those beyond the cursor that were looked for, such as the ones with a priority. Every
 //! change to `progress` is mirrored in `delta`, so the ledger follows once that is logged.
 
 mod leasing;
+mod levels;
 mod scanning;
 
 use std::{
@@ -16,7 +18,8 @@ use std::{
 use apogee_proto::v1::{DeadReason, Order};
 pub use leasing::{Quota, Setback, Standing};
 
-use super::{Policy, hold::Pool, keys::Keys};
+use self::levels::{Level, LevelSummary};
+use super::{Policy, hold::Pool, keys::Keys, suspects::Suspects};
 use crate::engine::{
     Offsets, OrderKey,
     clock::Now,
@@ -27,6 +30,9 @@ use crate::engine::{
 /// fall behind, which is wasted work if they are only busy.
 const PATIENCE: Duration = Duration::from_millis(50);
 const KEY_SHARE_MAX: usize = 1024;
+/// How far beyond its logged progress an earlier dispatcher is believed to have delivered keyed
+/// messages. To check an ack of one, all before it are taken in hand.
+const UNLOGGED_SPAN_MAX: u64 = 1 << 20;
 
 /// What a lane is told with every call.
 #[derive(Clone, Copy, Debug)]
@@ -44,16 +50,25 @@ pub struct Lane {
     /// Messages whose delivery failed since the last proposal.
     pub failed: Vec<Range<u64>>,
     pub bounds: Bounds,
+    pub suspects: Suspects,
     cursor: u64,
     /// Up to here the scan only finds again what an earlier dispatcher had in hand.
     restored_at: u64,
+    restored_at_max: u64,
+    /// The end of the messages that were taken in hand ahead of the cursor.
+    met_end: u64,
     /// Messages that were taken in hand from their loans, so that the scan must pass them by.
     inherited: Offsets,
-    /// Every unfinished message before the cursor that has no key.
+    /// Every unfinished message in hand that has no key.
     plain: Offsets,
     keys: Keys,
+    /// Of level 0.
     ready: Pool,
+    /// Empty until the queue has a message with a priority.
+    levels: Vec<Level>,
     doomed: Pool,
+    /// The latest dead letters.
+    buried: Offsets,
     resting_heads: BTreeMap<u64, OrderKey>,
     /// When each resting stretch of offsets wakes.
     alarms: BTreeSet<(Instant, u64, u64)>,
@@ -69,7 +84,9 @@ pub struct Lane {
 /// What a dispatcher needs to know of a lane to choose among many.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
+    /// In all levels.
     pub ready: u64,
+    pub levels: LevelSummary,
     pub doomed: bool,
     pub hungry: bool,
     /// It has messages to scan, and is short of ready ones.
@@ -93,20 +110,24 @@ impl Lane {
             keys.restore_leased(loan.key, offset);
             inherited.insert(offset..offset + 1);
         }
-        let passed_end = progress.passed.end();
-        let retries_end = progress.retries.last_range_value().map_or(0, |(offsets, _)| offsets.end);
+        let restored_at = progress.scanned.unwrap_or(progress.end());
         let mut lane = Self {
-            restored_at: passed_end.max(retries_end),
+            restored_at,
+            restored_at_max: restored_at + UNLOGGED_SPAN_MAX,
+            met_end: inherited.end(),
             inherited,
             progress,
             delta: Delta::default(),
             failed: Vec::new(),
             bounds: Bounds::default(),
+            suspects: Suspects::default(),
             cursor: 0,
             plain: Offsets::default(),
             keys,
             ready: Pool::default(),
+            levels: Vec::new(),
             doomed: Pool::default(),
+            buried: Offsets::default(),
             resting_heads: BTreeMap::new(),
             alarms: BTreeSet::new(),
             horizon: 0,
@@ -126,8 +147,10 @@ impl Lane {
         let wanted = restoring || (self.ready.units() as usize) < context.window / 16;
         let allowed = roomy || patient_until.is_none() && context.policy.order != Order::Queue;
         let short = self.cursor < self.bounds.end && wanted && allowed;
+        let levels = self.level_summary(context);
         Summary {
-            ready: self.ready.units(),
+            ready: self.ready.units() + levels.ready,
+            levels,
             doomed: self.doomed.units() > 0,
             hungry: self.keys.any_hungry() && !restoring && self.cursor <= self.bounds.end,
             short,
@@ -161,6 +184,19 @@ impl Lane {
         }
     }
 
+    /// Whether it has yet to find again what an earlier dispatcher had in hand.
+    pub fn is_restoring(&self) -> bool {
+        self.cursor < self.restored_at.min(self.bounds.end)
+    }
+
+    /// What has changed since the last call.
+    pub fn take_delta(&mut self) -> Delta {
+        let scanned = self.cursor.max(self.restored_at).max(self.inherited.end());
+        self.progress.scanned = Some(scanned).filter(|&scanned| scanned < self.progress.end());
+        self.delta.scanned = self.progress.scanned;
+        std::mem::take(&mut self.delta)
+    }
+
     pub fn doom(&mut self, offsets: Range<u64>, reason: DeadReason) {
         self.edit_retries(offsets, |retry| Retry { doom: Some(reason), ..retry });
     }
@@ -170,6 +206,7 @@ impl Lane {
         while let Some(&(_, start, end)) = self.alarms.first().filter(|alarm| alarm.0 <= now) {
             self.alarms.pop_first();
             self.ready.plain.extend(self.plain.within(start..end));
+            self.promote(start..end);
             self.ready.heads.extend(self.resting_heads.extract_if(start..end, |_, _| true));
         }
     }
@@ -188,7 +225,8 @@ impl Lane {
     fn schedule_plain(&mut self, offsets: Range<u64>, context: Context<'_>) {
         for (offsets, retry) in self.progress.retries_in(offsets) {
             if let Some(pool) = self.pool_for(&offsets, retry, context.now) {
-                pool.plain.insert(offsets);
+                pool.plain.insert(offsets.clone());
+                self.promote(offsets);
             }
         }
     }
@@ -244,6 +282,8 @@ impl Lane {
 
     fn finish(&mut self, offsets: Range<u64>) {
         if !offsets.is_empty() {
+            self.finish_in_levels(&offsets);
+            self.suspects.forget(offsets.clone());
             self.progress.pass(offsets.clone());
             self.delta.pass(offsets);
         }

@@ -8,7 +8,7 @@ use apogee_storage::QueueId;
 use super::{Context, Lane};
 use crate::engine::{
     OrderKey,
-    dispatcher::scan::{Purpose, Scan},
+    dispatcher::scan::{Purpose, Scan, Stretch},
     push_range,
 };
 
@@ -44,13 +44,45 @@ impl Lane {
                 )
             }
         };
-        Scan { queue, offsets, order, purpose, stretches: Vec::new() }
+        Scan::new(queue, offsets, order, purpose)
     }
 
-    pub fn scanned(&mut self, mut scan: Scan, context: Context<'_>) {
-        if let Purpose::Advance { .. } = scan.purpose {
-            return self.advance(&scan, context);
+    /// The parts of `offsets` that are unfinished, and that no scan has met.
+    pub fn unmet(&self, offsets: Range<u64>) -> Vec<Range<u64>> {
+        let unpassed = self.progress.passed.gaps(offsets.start.max(self.cursor)..offsets.end);
+        let unlent = unpassed.into_iter().flat_map(|gap| self.inherited.gaps(gap));
+        unlent.flat_map(|gap| self.plain.gaps(gap)).collect()
+    }
+
+    pub fn scanned(&mut self, scan: Scan, context: Context<'_>) {
+        match scan.purpose {
+            Purpose::Advance { .. } => self.advance(&scan, context),
+            Purpose::CatchUp { .. } => self.catch_up(scan, context),
+            Purpose::Level { level, .. } => self.level_scanned(level, &scan, context),
+            Purpose::Identify => self.identify(&scan, context),
         }
+    }
+
+    /// Takes in hand those of `offsets` that no scan has met. They must have no key.
+    pub(super) fn admit_ahead(&mut self, offsets: Range<u64>, context: Context<'_>) {
+        for offsets in self.unmet(offsets) {
+            self.met_end = self.met_end.max(offsets.end);
+            self.admit(offsets, None, context);
+        }
+    }
+
+    /// A message with a key can be acked only once the cursor has found the key's earlier ones.
+    fn identify(&mut self, scan: &Scan, context: Context<'_>) {
+        for Stretch { offsets, key } in &scan.stretches {
+            if key.is_none() {
+                self.admit_ahead(offsets.clone(), context);
+            } else if offsets.end <= self.restored_at_max {
+                self.restored_at = self.restored_at.max(offsets.end);
+            }
+        }
+    }
+
+    fn catch_up(&mut self, mut scan: Scan, context: Context<'_>) {
         let low = self.bounds.low;
         scan.stretches.retain(|stretch| stretch.offsets.end > low);
         scan.stretches
@@ -73,11 +105,9 @@ impl Lane {
     }
 
     fn advance(&mut self, scan: &Scan, context: Context<'_>) {
-        let unpassed = self.progress.passed.gaps(self.cursor..scan.offsets.end).into_iter();
-        let unpassed: Vec<_> = unpassed.flat_map(|gap| self.inherited.gaps(gap)).collect();
         let mut passed = Vec::new();
         let mut stretches = &scan.stretches[..];
-        for gap in unpassed {
+        for gap in self.unmet(self.cursor..scan.offsets.end) {
             stretches =
                 &stretches[stretches.partition_point(|stretch| stretch.offsets.end <= gap.start)..];
             let mut next = gap.start;

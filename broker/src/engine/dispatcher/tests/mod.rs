@@ -1,5 +1,7 @@
 //! A dispatcher against a plain model, under seeded sends, answers, departures and restarts.
 
+mod promises;
+
 use std::collections::{HashMap, HashSet};
 
 use apogee_proto::{batch, v1::Outcome};
@@ -12,6 +14,7 @@ use crate::engine::{
     excerpt::{excerpt, singles},
     index, intake,
     ledger::SubscriptionName,
+    priority,
 };
 
 const NAME: SubscriptionName<'static> =
@@ -49,6 +52,15 @@ struct World {
     held: Vec<Held>,
     dead: HashSet<Place>,
     most_behind: usize,
+    /// The level of each message that has one above 0.
+    levels: HashMap<Place, usize>,
+    /// How many deliveries left an older message of their queue waiting, for their priority.
+    overtakes: usize,
+    /// On how many broken streams each message was out since the last restart.
+    breaks: HashMap<Place, u32>,
+    convictions: usize,
+    /// What was out at the last restart.
+    interrupted: Vec<Held>,
 }
 
 impl World {
@@ -86,6 +98,11 @@ impl World {
             held: Vec::new(),
             dead: HashSet::new(),
             most_behind: 0,
+            levels: HashMap::new(),
+            overtakes: 0,
+            breaks: HashMap::new(),
+            convictions: 0,
+            interrupted: Vec::new(),
         }
     }
 
@@ -97,17 +114,21 @@ impl World {
         }
     }
 
-    /// Sends messages with these order keys. The filter leaves out those tagged "skip".
+    /// Sends messages with these order keys. The filter leaves out those tagged "skip". Half of
+    /// those without a key get a priority.
     fn send(&mut self, keys: impl IntoIterator<Item = String>) {
         let mut bytes = Vec::new();
         for order_key in keys {
             let tag = if self.random.u8(..8) == 0 { "skip" } else { "" }.into();
+            let priority =
+                (order_key.is_empty() && self.random.bool()).then(|| self.random.u32(..12));
             batch::push(
                 &mut bytes,
                 &v1::Message {
                     body: vec![7; self.random.usize(1..200)].into(),
                     order_key,
                     tag,
+                    priority,
                     ..Default::default()
                 },
             );
@@ -127,6 +148,8 @@ impl World {
         let Payload::Runs { runs, .. } = entry.payload else { panic!("a send is runs") };
         for run in runs {
             for (offset, encoded) in run.offsets().zip(index::encodings(&run.bytes)) {
+                let level = priority::level(&index::view(encoded));
+                self.levels.extend((level > 0).then_some(((run.queue.0, offset), level)));
                 if index::view(encoded).tag != "skip" {
                     self.unfinished.insert((run.queue.0, offset), self.line(run.queue.0, encoded));
                 }
@@ -155,24 +178,54 @@ impl World {
         self.held.retain(|held| held.member != member);
     }
 
-    fn scan(&mut self) {
-        for mut scan in self.dispatcher.poll_scans(self.now) {
-            let (offsets, runs) = (scan.offsets.clone(), self.stored[&scan.queue.0].iter());
-            let messages = runs
-                .flat_map(|stored| stored.run.offsets().zip(index::encodings(&stored.run.bytes)));
-            let _ = messages.filter(|(offset, _)| offsets.contains(offset)).try_for_each(
-                |(offset, encoded)| {
-                    let message = index::view(encoded);
-                    let key = index::order_key(&message).map_or(0, OrderKey::get);
-                    if message.tag == "skip" {
-                        std::ops::ControlFlow::Continue(())
-                    } else {
-                        scan.found(offset..offset + 1, &[key])
-                    }
-                },
-            );
-            self.dispatcher.scanned(scan, self.now);
+    /// Its stream breaks. That counts an attempt only for a suspect that it held alone.
+    fn lose(&mut self, member: MemberId) {
+        let held: Vec<_> = self.held.extract_if(.., |held| held.member == member).collect();
+        for Held { place, .. } in &held {
+            let breaks = self.breaks.entry(*place).or_default();
+            if held.len() == 1 && *breaks >= 3 {
+                *self.failures.entry(*place).or_default() += 1;
+                self.convictions += 1;
+            }
+            *breaks += 1;
         }
+        self.dispatcher.lose(member, self.now);
+        self.members.retain(|&other| other != member);
+        self.propose(Vec::new());
+    }
+
+    /// One consumer after another crashes on what it is given.
+    fn crash_loop(&mut self) {
+        self.members.clone().into_iter().for_each(|member| self.leave(member));
+        for _ in 0..5 {
+            self.join();
+            self.take(self.members[0]);
+            self.lose(self.members[0]);
+        }
+    }
+
+    fn scan(&mut self) {
+        self.dispatcher.poll_scans(self.now).into_iter().for_each(|scan| self.run(scan));
+    }
+
+    fn run(&mut self, mut scan: Scan) {
+        let (offsets, runs) = (scan.offsets.clone(), self.stored[&scan.queue.0].iter());
+        let messages =
+            runs.flat_map(|stored| stored.run.offsets().zip(index::encodings(&stored.run.bytes)));
+        let mut messages: Vec<_> = messages
+            .filter(|(offset, _)| offsets.contains(offset))
+            .map(|(offset, encoded)| (offset, index::view(encoded)))
+            .collect();
+        if let Some((level, wanted)) = scan.level() {
+            messages.retain(|(_, message)| priority::level(message) == level);
+            scan.offsets.end = messages.get(wanted).map_or(offsets.end, |&(offset, _)| offset);
+            messages.truncate(wanted);
+        }
+        let mut passing = messages.iter().filter(|(_, message)| message.tag != "skip");
+        let _ = passing.try_for_each(|(offset, message)| {
+            scan.found(*offset..offset + 1, &[index::order_key(message).map_or(0, OrderKey::get)])
+        });
+        self.dispatcher.scanned(scan, self.now);
     }
 
     fn bury(&mut self) {
@@ -185,19 +238,26 @@ impl World {
                     && self.dead.insert((queue, offset))
             );
         }
-        self.dispatcher.buried(burial, self.now);
+        assert!(self.dispatcher.buried(burial, self.now));
         self.propose(letters);
     }
 
     fn take(&mut self, member: MemberId) {
         while self.dispatcher.poll_call().is_some() {}
+        // A member that was called earlier need not see what came since.
+        let up_to_date = !self.dispatcher.members.is_called(member)
+            || self.dispatcher.called_floor >= self.dispatcher.lanes.floor();
         let Some(Offer { grants, mut room, freshness }) = self.dispatcher.take(member, self.now)
         else {
             return;
         };
+        let mut all_loaded = true;
         for grant in grants {
             let loaded =
                 excerpt(&self.stored[&grant.queue.0], &grant.portions, &mut room, freshness);
+            // A delivery has one level, so its first message speaks for it.
+            let mut unchecked = up_to_date && all_loaded && self.order != Order::Queue;
+            all_loaded &= loaded.until == grant.portions.last().unwrap().offsets.end;
             let Some(delivery) = self.dispatcher.loaded(grant.lease, loaded, self.now) else {
                 continue;
             };
@@ -220,8 +280,44 @@ impl World {
                         "a key is out of order"
                     );
                 }
+                if std::mem::take(&mut unchecked) {
+                    self.check_priority(place);
+                }
                 self.held.push(Held { place, line, lease, member });
             }
+        }
+    }
+
+    /// Checks that nothing of a higher level waits. A message that has failed may be resting.
+    fn check_priority(&mut self, place: Place) {
+        let level = |place| self.levels.get(place).copied().unwrap_or(0);
+        let waits = |other: &&Place| {
+            !self.failures.contains_key(other) && self.held.iter().all(|held| held.place != **other)
+        };
+        let mut higher = self.unfinished.keys().filter(|&other| level(other) > level(&place));
+        assert_eq!(higher.find(waits), None, "it should have come before {place:?}");
+        let mut older = self.unfinished.range((place.0, 0)..place).map(|(other, _)| other);
+        self.overtakes += usize::from(level(&place) > 0 && older.find(waits).is_some());
+    }
+
+    /// Acks a delivery from before the last restart, whatever its place in its key's order.
+    fn ack_interrupted(&mut self) {
+        let nth = self.random.usize(..self.interrupted.len());
+        let Held { place: place @ (queue, offset), line, lease, .. } = self.interrupted.remove(nth);
+        if !self.unfinished.contains_key(&place) || self.held.iter().any(|it| it.place == place) {
+            return;
+        }
+        let ack = [v1::Answer { lease, queue, offset, count: 1, ..Default::default() }];
+        self.dispatcher.identifying_scans(&ack).into_iter().for_each(|scan| self.run(scan));
+        while let Some(scan) = self.dispatcher.restoring_scan(QueueId(queue), self.now) {
+            self.run(scan);
+        }
+        if self.dispatcher.answer(&ack, self.now).is_empty() {
+            let mut earlier = self.unfinished.range(..place);
+            assert!(line.is_none() || earlier.all(|(_, &other)| other != line), "out of order");
+            self.unlogged.push((place, self.unfinished.remove(&place).unwrap()));
+        } else {
+            assert!(line.is_some(), "an ack without a key always counts");
         }
     }
 
@@ -303,7 +399,9 @@ impl World {
         self.dispatcher.refresh(&restored, self.now);
         self.unfinished.extend(self.unlogged.drain(..));
         self.members.clear();
-        self.held.clear();
+        self.breaks.clear();
+        self.interrupted = std::mem::take(&mut self.held);
+        (0..self.interrupted.len() / 2).for_each(|_| self.ack_interrupted());
     }
 
     fn step(&mut self) {
@@ -321,11 +419,14 @@ impl World {
                 );
             }
             (15..30, ..) if self.members.len() < 4 => self.join(),
-            (30..34, Some(member), _) => self.leave(member),
+            (30..32, Some(member), _) => self.leave(member),
+            (32, Some(member), _) => self.lose(member),
+            (33, ..) => self.crash_loop(),
             (34..36, ..) => self.restart(),
             (36..39, ..) => self.expire_leases(),
             (39..42, Some(_), _) => self.stall(),
-            (42..60, ..) => self.pass_time(Duration::from_millis(25)),
+            (42..45, ..) if !self.interrupted.is_empty() => self.ack_interrupted(),
+            (45..60, ..) => self.pass_time(Duration::from_millis(25)),
             (60..80, ..) => self.propose(Vec::new()),
             (80..110, ..) => self.bury(),
             (110..230, ..) => self.scan(),
@@ -358,113 +459,4 @@ impl World {
         }
         self.propose(Vec::new());
     }
-}
-
-#[test]
-fn every_order_keeps_its_promise_and_all_work_finishes() {
-    let (mut most_behind, mut dead) = (0, 0);
-    for seed in 0..60 {
-        println!("seed {seed}");
-        let mut world = World::new(
-            seed,
-            [Order::Key, Order::Key, Order::Queue, Order::None][seed as usize % 4],
-        );
-        (0..2500).for_each(|_| world.step());
-        world.drain(None);
-
-        assert_eq!(world.unfinished, BTreeMap::new());
-        let ledger = world.sequencer.ledger();
-        let subscription = ledger.generation(world.generation).unwrap();
-        for (queue, bounds) in ledger.topic_of(subscription).plain_queues() {
-            assert_eq!(subscription.floor(queue), bounds.end);
-        }
-        assert_eq!(
-            ledger.dead_letters(NAME.group).map_or(0, |topic| topic.letter_count()),
-            world.dead.len() as u64
-        );
-        most_behind = most_behind.max(world.most_behind);
-        dead += world.dead.len();
-    }
-    assert!(
-        most_behind >= 3 && dead >= 100,
-        "the seeds reach too little: {most_behind} keys behind, {dead} letters"
-    );
-}
-
-#[test]
-fn a_stuck_key_is_remembered_by_one_offset_while_the_others_drain() {
-    let mut world = World::new(1, Order::Key);
-    world.send(
-        (0..4000).map(|nth| if nth % 2 == 0 { "stuck".into() } else { (nth % 11).to_string() }),
-    );
-    let stuck = world
-        .unfinished
-        .values()
-        .copied()
-        .max_by_key(|line| world.unfinished.values().filter(|&other| other == line).count());
-    let stuck = stuck.unwrap();
-    world.drain(stuck);
-
-    assert!(world.unfinished.len() > 1500 && world.unfinished.values().all(|&line| line == stuck));
-    let progress = &world.dispatcher.lanes.get(QueueId(stuck.unwrap().0)).unwrap().progress;
-    assert!(progress.behind.len() == 1 && progress.passed.ranges().count() <= 130, "{progress:?}");
-
-    world.restart();
-    world.drain(None);
-    assert_eq!(world.unfinished, BTreeMap::new());
-}
-
-#[test]
-fn an_ack_out_of_key_order_shares_the_fate_of_the_earlier_message() {
-    let mut world = World::new(2, Order::Queue);
-    world.send((0..20).map(|_| "key".into()));
-    world.join();
-    world.scan();
-    world.take(world.members[0]);
-    let [first, second] = [world.held[0], world.held[1]];
-    let early = v1::Answer {
-        lease: second.lease,
-        queue: second.place.0,
-        offset: second.place.1,
-        count: 1,
-        ..Default::default()
-    };
-    assert_eq!(world.dispatcher.answer(&[early], world.now), []);
-    world.answer(0, Outcome::Nack);
-
-    // The model still counts both as unfinished, and insists on their order.
-    assert!(
-        world.unfinished.contains_key(&first.place) && world.unfinished.contains_key(&second.place)
-    );
-    world.drain(None);
-    assert_eq!(world.unfinished, BTreeMap::new());
-}
-
-#[test]
-fn a_group_that_stopped_at_a_cap_goes_on_after_a_restart() {
-    let mut world = World::new(1, Order::Key);
-    let count = lanes::RANGES_MAX as u64;
-    let run = apogee_storage::Run::new(QueueId(0), count as u32, 0, Default::default());
-    world.sequencer.send(world.topic, vec![run], false, None, None).unwrap();
-    let mut delta = crate::engine::ledger::Delta::default();
-    for offset in 0..count {
-        let failures = 1 + offset as u32 % 2;
-        let retry = crate::engine::ledger::Retry { failures, ..Default::default() };
-        delta.retries.insert(offset..offset + 1, retry);
-    }
-    let changes = vec![delta.into_record(world.generation, QueueId(0))];
-    let proposal = Proposal { changes, events: Vec::new() };
-    world.sequencer.advance(world.generation, proposal, Vec::new()).unwrap();
-
-    let ledger = world.sequencer.ledger();
-    world.dispatcher =
-        Dispatcher::new(ledger, ledger.generation(world.generation).unwrap(), world.now);
-    world.dispatcher.refresh(ledger, world.now);
-    world.join();
-    assert!(world.dispatcher.report(world.now).stalled.is_some());
-    while let Some(mut scan) = world.dispatcher.poll_scans(world.now).pop() {
-        let _ = scan.found(scan.offsets.clone(), &[]);
-        world.dispatcher.scanned(scan, world.now);
-    }
-    assert_eq!(world.dispatcher.ready_units(), count);
 }

@@ -5,26 +5,26 @@
 //!
 //! Locks are taken in this order: [`Dispatches`], a dispatcher, then the sequencer or the ledger.
 
+mod consumer;
+mod scans;
+
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use apogee_proto::v1;
 use apogee_storage::{Run, TopicId};
+pub use consumer::Consumer;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use super::{
-    log::{Log, Pending},
-    reads,
-};
+use super::log::{Log, Pending};
 use crate::engine::{
     Dispatcher, Error, Generation, Ledger, Result,
     clock::Now,
-    dispatcher::{Burial, Identity, MemberId, Offer, Scan, Terms},
-    excerpt::Excerpt,
+    dispatcher::{Burial, Identity, MemberId, Scan},
     filter::Filter,
     ledger::SubscriptionName,
 };
@@ -142,7 +142,7 @@ impl Registry<'_> {
     }
 
     /// Ends the dispatcher of `generation`, unless someone consumes through it: then it says who.
-    pub fn vacate(&mut self, generation: Generation) -> std::result::Result<(), String> {
+    pub fn vacate(&mut self, log: &Log, generation: Generation) -> std::result::Result<(), String> {
         if let Some(dispatch) = self.running.get(&generation) {
             let state = dispatch.state.lock();
             if let Some(consumer) = state.dispatcher.any_consumer() {
@@ -153,6 +153,12 @@ impl Registry<'_> {
             {
                 return Err(format!("as {caller} did within the last {} s", LINGER.as_secs()));
             }
+        } else {
+            let now = log.now();
+            let holder = |ledger: &Ledger| {
+                Dispatcher::logged_holder(ledger.generation(generation).ok()?, now)
+            };
+            log.peek(holder).map_or(Ok(()), |holder| Err(format!("as {holder} is")))?;
         }
         self.running.remove(&generation).inspect(|dispatch| dispatch.close(Error::Moved));
         Ok(())
@@ -191,6 +197,25 @@ impl Dispatch {
     pub fn forget_caller(&self, is_meant: impl Fn(&Identity) -> bool) {
         let last_caller = &mut self.state.lock().last_caller;
         last_caller.take_if(|(_, caller)| is_meant(caller));
+    }
+
+    /// Finds what the dispatcher must know to judge `answers`, if they are to an earlier one.
+    pub async fn prepare_for(&self, answers: &[v1::Answer]) -> Result<()> {
+        let scans = self.state.lock().dispatcher.identifying_scans(answers);
+        if scans.is_empty() {
+            return Ok(());
+        }
+        let queues: BTreeSet<_> = scans.iter().map(|scan| scan.queue).collect();
+        self.scan(scans).await?;
+        for queue in queues {
+            while let Some(scan) =
+                self.with(|dispatcher, now| dispatcher.restoring_scan(queue, now))?
+            {
+                self.scan(vec![scan]).await?;
+                tokio::task::consume_budget().await;
+            }
+        }
+        Ok(())
     }
 
     fn refresh(&self) -> Result<()> {
@@ -330,18 +355,13 @@ impl Dispatch {
 
     async fn scan(&self, mut scans: Vec<Scan>) -> Result<()> {
         let (topic, filter) = (self.topic, self.filter.clone());
-        let recent = self.log.is_recent(
-            topic,
-            &filter,
-            scans.iter().map(|scan| (scan.queue, scan.offsets.start)),
-        );
+        let starts = scans.iter().map(|scan| (scan.queue, scan.offsets.start));
+        // A level's postings may lie in any file of the index.
+        let recent = scans.iter().all(|scan| scan.level().is_none())
+            && self.log.is_recent(topic, &filter, starts);
         let job = move |store: &_| {
             for scan in &mut scans {
-                let (queue, offsets) = (scan.queue, scan.offsets.clone());
-                let until = reads::select(store, topic, queue, offsets, &filter, |found, keys| {
-                    scan.found(found, keys)
-                })?;
-                scan.offsets.end = scan.offsets.end.min(until);
+                scans::run(store, topic, &filter, scan)?;
             }
             Ok(scans)
         };
@@ -373,99 +393,5 @@ impl State {
             .into_iter()
             .chain(self.dispatcher.next_timeout())
             .min()
-    }
-}
-
-/// One member of a group. Dropping it leaves the group.
-#[derive(Debug)]
-pub struct Consumer {
-    pub(super) dispatch: Arc<Dispatch>,
-    id: MemberId,
-    pub(super) terms: Terms,
-    bell: Arc<Notify>,
-}
-
-impl Consumer {
-    pub(super) fn join(dispatch: Arc<Dispatch>, terms: Terms) -> Result<Self> {
-        let bell = Arc::new(Notify::new());
-        let id = dispatch.with_state(|state, _| {
-            let id = state.dispatcher.join(terms.clone())?;
-            state.bells.insert(id, bell.clone());
-            Ok(id)
-        })?;
-        Ok(Self { dispatch, id, terms, bell })
-    }
-
-    /// Waits for messages and leases them. The deliveries are never empty.
-    pub async fn next(&self) -> Result<Vec<v1::Delivery>> {
-        loop {
-            let deliveries = self.load(self.offer().await?).await?;
-            if !deliveries.is_empty() {
-                return Ok(deliveries);
-            }
-        }
-    }
-
-    /// Waits for this member's turn. Safe to cancel.
-    pub(super) async fn offer(&self) -> Result<Offer> {
-        loop {
-            match self.dispatch.with(|dispatcher, now| dispatcher.take(self.id, now))? {
-                Some(offer) => return Ok(offer),
-                None => self.bell.notified().await,
-            }
-        }
-    }
-
-    /// Waits until the dispatcher has looked at every message that it knows of.
-    pub(super) async fn quiet(&self) {
-        let quiet = self.dispatch.quiet.notified();
-        self.dispatch.chores.notify_one();
-        quiet.await;
-    }
-
-    pub(super) async fn load(&self, offer: Offer) -> Result<Vec<v1::Delivery>> {
-        let Offer { grants, mut room, freshness } = offer;
-        let (log, topic) = (&self.dispatch.log, self.dispatch.topic);
-        let starts = grants.iter().map(|grant| (grant.queue, grant.portions[0].offsets.start));
-        let recent = log.is_recent(topic, &Filter::default(), starts);
-        let job = move |store: &_| {
-            let load = |grant: crate::engine::dispatcher::Grant| match room.is_full() {
-                true => Ok((grant.lease, Excerpt::default())),
-                false => Ok((
-                    grant.lease,
-                    reads::load(store, topic, grant.queue, &grant.portions, &mut room, freshness)?,
-                )),
-            };
-            grants.into_iter().map(load).collect::<Result<Vec<_>>>()
-        };
-        let loaded = log.read(recent, job).await?;
-        let (deliveries, holds) = self.dispatch.with_state(|state, now| {
-            let start = |(lease, excerpt)| state.dispatcher.loaded(lease, excerpt, now);
-            let deliveries = loaded.into_iter().filter_map(start).collect();
-            // An ordered lease that outlives its call is logged before anyone holds it.
-            let holds = self.terms.detached && state.dispatcher.has_proposal();
-            Ok((
-                deliveries,
-                holds.then(|| self.dispatch.propose(state, Vec::new(), now)).transpose()?,
-            ))
-        })?;
-        if let Some(holds) = holds {
-            log.accepted(holds).await?;
-        }
-        Ok(deliveries)
-    }
-}
-
-impl Drop for Consumer {
-    fn drop(&mut self) {
-        // A dispatcher that has closed has no members to lose.
-        let _ = self.dispatch.with_state(|state, now| {
-            state.dispatcher.leave(self.id, now);
-            state.bells.remove(&self.id);
-            if self.terms.detached {
-                state.last_caller = Some((now.instant, self.terms.identity.clone()));
-            }
-            Ok(())
-        });
     }
 }
