@@ -9,6 +9,7 @@ mod clock_steps;
 mod crashes;
 mod disk_faults;
 mod filters;
+mod format_1;
 mod groups;
 mod grpcurl;
 pub mod harness;
