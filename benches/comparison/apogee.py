@@ -29,6 +29,7 @@ COUNTS = {
     "backlog": 4_000_000,
     "keyed": 100_000,
     "drain-keyed": 2_000_000,
+    "priority": 2_000_000,
     "keyed-empty": 1_000_000,
     "stuck-key": 100_000,
     "tag": 2_000_000,
