@@ -40,6 +40,14 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let builder = tonic_prost_build::configure().codec_path("crate::codec::Codec");
     builder.bytes(".").btree_map(".").compile_fds(files)?;
+
+    println!("cargo::rerun-if-changed=rocketmq");
+    let files = protox::compile(["rocketmq/service.proto"], ["."])?;
+    tonic_prost_build::configure()
+        .build_server(false)
+        .bytes(".")
+        .btree_map(".")
+        .compile_fds(files)?;
     Ok(())
 }
 

@@ -1,12 +1,14 @@
 //! Apogee, a durable message broker.
 //!
-//! Data moves one way: a front end ([`grpc`], [`remoting`]) translates a request for the [`node`],
-//! which runs the rules of the [`engine`] against the clock and the disk.
+//! Data moves one way: a front end ([`grpc`], [`rocketmq`], [`remoting`]) translates a request for
+//! the [`node`], which runs the rules of the [`engine`] against the clock and the disk.
 //! `docs/architecture.md` has the picture.
 
+mod codecs;
 pub mod engine;
 pub mod grpc;
 pub mod http;
 pub mod node;
 pub mod remoting;
+pub mod rocketmq;
 pub mod transport;

@@ -16,6 +16,12 @@ pub mod v1 {
     include!(concat!(env!("OUT_DIR"), "/apogee.v1.rs"));
 }
 
+/// The package `apache.rocketmq.v2`, which RocketMQ 5's SDKs speak, as far as the broker serves it.
+#[allow(clippy::large_enum_variant, clippy::doc_markdown)]
+pub mod rocketmq {
+    include!(concat!(env!("OUT_DIR"), "/apache.rocketmq.v2.rs"));
+}
+
 /// The most messages in a batch, and the most items in any list of a request.
 pub const ITEMS_MAX: usize = 100_000;
 

@@ -17,6 +17,17 @@ pub enum MessageType {
 use MessageType::*;
 
 impl MessageType {
+    /// A message has the first type that fits it.
+    pub fn of(transactional: bool, delayed: bool, order_key: &str, priority: Option<u32>) -> Self {
+        match () {
+            () if transactional => Transaction,
+            () if delayed => Delay,
+            () if !order_key.is_empty() => Fifo,
+            () if priority.is_some() => Priority,
+            () => Normal,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Normal => "NORMAL",

@@ -65,6 +65,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> Result<(), tonic::tra
             BrokerServer::from_arc(service.clone()).max_decoding_message_size(request_bytes_max),
         )
         .add_service(AdminServer::from_arc(service).max_decoding_message_size(request_bytes_max))
+        .add_service(crate::rocketmq::Service::new(node.clone()))
         .add_service(health_service)
         .add_service(reflection().build_v1().expect("the descriptors are valid"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are valid"))

@@ -109,6 +109,7 @@ pub mod property {
     pub const REPLIED_AT_MS: &str = "PUSH_REPLY_TIME";
     pub const CLUSTER: &str = "CLUSTER";
     pub const REGION: &str = "MSG_REGION";
+    pub const TRACE_CONTEXT: &str = "TRACE_CONTEXT";
     pub const TRACE: &str = "TRACE_ON";
     /// Names the codec of a body that is passed on compressed, as no client could undo it.
     pub const CODEC: &str = "APOGEE_CODEC";

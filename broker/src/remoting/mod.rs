@@ -31,6 +31,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::{task::JoinSet, time::MissedTickBehavior};
 
+pub(crate) use self::codes::property;
 use self::{
     codes::{outcome, request},
     frame::Command,
@@ -42,7 +43,7 @@ use crate::{engine::roster::Link, node::Node, transport::Listener};
 
 /// The names under which tools know this broker.
 const CLUSTER: &str = "DefaultCluster";
-const BROKER: &str = "apogee";
+pub(crate) const BROKER: &str = "apogee";
 const REGION: &str = "DefaultRegion";
 
 const CONNECTIONS_MAX: usize = 50_000;

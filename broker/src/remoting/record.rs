@@ -6,7 +6,6 @@
 
 use std::{
     borrow::Cow,
-    io::Read,
     net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 
@@ -23,7 +22,10 @@ use super::{
     codes::{outcome, property, system_flag},
     reply::{BODY_BYTES_MAX, Refusal},
 };
-use crate::engine::{QueueKind, excerpt::Single};
+use crate::{
+    codecs,
+    engine::{QueueKind, excerpt::Single},
+};
 
 const MAGIC: u32 = 0xDAA3_20A7;
 /// The largest body whose record surely fits in a frame.
@@ -150,15 +152,10 @@ fn body<'a>(message: &MessageView<'a>) -> (Cow<'a, [u8]>, i32, &'static str) {
         }
         (Ok(Codec::Lz4), [0x04, 0x22, 0x4D, 0x18, ..]) => marked(system_flag::LZ4),
         (Ok(Codec::Zstd), [0x28, 0xB5, 0x2F, 0xFD, ..]) => marked(system_flag::ZSTD),
-        (Ok(Codec::Gzip), _) => {
-            let mut plain = Vec::new();
-            let mut inflating =
-                flate2::read::MultiGzDecoder::new(body).take(MESSAGE_BYTES_MAX as u64);
-            match inflating.read_to_end(&mut plain) {
-                Ok(bytes) if bytes < MESSAGE_BYTES_MAX => (plain.into(), 0, ""),
-                _ => foreign("gzip"),
-            }
-        }
+        (Ok(Codec::Gzip), _) => match codecs::inflate(message.codec, body, MESSAGE_BYTES_MAX) {
+            Ok(plain) => (plain.map_or(body.into(), Cow::Owned), 0, ""),
+            Err(name) => foreign(name),
+        },
         (Ok(Codec::Zlib), _) => foreign("zlib"),
         (Ok(Codec::Lz4), _) => foreign("lz4"),
         (Ok(Codec::Zstd), _) => foreign("zstd"),

@@ -11,7 +11,10 @@ use super::{
     session::Session,
     shapes,
 };
-use crate::engine::{self, Error};
+use crate::engine::{
+    self, Error,
+    message_type::{self, MessageType},
+};
 
 pub(super) async fn list(session: &Session) -> Answer {
     session.node().settle().await?;
@@ -30,6 +33,10 @@ pub(super) async fn put(session: &Session, command: &Command<'_>) -> Answer {
         spec.unreadable = permissions & READABLE == 0 || spec.read_queues == 0;
         spec.unwritable = permissions & WRITABLE == 0 || spec.write_queues == 0;
         spec.ordered = command.get("order") == Some("true");
+        if spec.id == 0 {
+            spec.attributes
+                .insert(message_type::ATTRIBUTE.into(), MessageType::Normal.name().into());
+        }
         for change in command.get("attributes").unwrap_or_default().split(',') {
             if let Some((name, value)) =
                 change.strip_prefix('+').and_then(|own| own.split_once('='))

@@ -1,0 +1,132 @@
+//! The front end for RocketMQ 5's SDKs: `apache.rocketmq.v2`, on the port of the native API.
+//!
+//! It only translates. Every rule is the engine's, and every wait is the node's.
+//!
+//! These SDKs make a call for each send and each ack, so a call's own cost is most of a message's.
+//! The service therefore reads and writes gRPC's frames itself, with one buffer each way.
+
+mod answers;
+mod call;
+mod clients;
+mod handles;
+mod inbound;
+mod outbound;
+mod receive;
+mod routes;
+mod send;
+mod status;
+mod telemetry;
+mod transactions;
+mod wire;
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use apogee_proto::rocketmq::Code;
+use tokio::sync::Semaphore;
+use tonic::{
+    body::Body,
+    codegen::{BoxFuture, http},
+    server::NamedService,
+};
+
+use self::{
+    call::Call,
+    clients::Clients,
+    status::{Answer, Refusal},
+    wire::{Frames, Reply},
+};
+use crate::{engine::limits::abridged, node::Node};
+
+/// Of any request but a send.
+const REQUEST_BYTES_MAX: usize = 256 << 10;
+/// A request is read whole before it can be made to wait, so all of them together need a bound.
+const REQUESTS_BYTES_MAX: usize = 512 << 20;
+
+/// The gRPC service `apache.rocketmq.v2.MessagingService`.
+#[derive(Clone, Debug)]
+pub struct Service(Arc<Front>);
+
+/// What all calls share.
+#[derive(Debug)]
+struct Front {
+    node: Arc<Node>,
+    clients: Clients,
+    request_bytes: Arc<Semaphore>,
+}
+
+impl Service {
+    /// Serves `node` until it stops. Call it within a tokio runtime.
+    pub fn new(node: Arc<Node>) -> Self {
+        let request_bytes = Arc::new(Semaphore::new(REQUESTS_BYTES_MAX));
+        let front = Arc::new(Front { node, clients: Clients::default(), request_bytes });
+        let own = front.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = own.clients.forget_the_silent() => {}
+                () = transactions::ask(own.clone()) => {}
+                _ = own.node.stopping() => {}
+            }
+        });
+        Self(front)
+    }
+}
+
+impl NamedService for Service {
+    const NAME: &'static str = "apache.rocketmq.v2.MessagingService";
+}
+
+impl tower::Service<http::Request<Body>> for Service {
+    type Response = http::Response<Reply>;
+    type Error = Infallible;
+    type Future = BoxFuture<Self::Response, Infallible>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        let front = self.0.clone();
+        Box::pin(
+            async move { Ok(answer(&front, request).await.unwrap_or_else(Reply::from).into()) },
+        )
+    }
+}
+
+async fn answer(front: &Arc<Front>, request: http::Request<Body>) -> Answer<Reply> {
+    let (head, body) = request.into_parts();
+    let method = head.uri.path().rsplit('/').next().unwrap_or_default();
+    let bytes_max = match method {
+        "SendMessage" => front.node.settings().request_bytes_max(),
+        _ => REQUEST_BYTES_MAX,
+    };
+    let mut frames = Frames::new(body, bytes_max, front.request_bytes.clone());
+    if method == "Telemetry" {
+        return telemetry::open(Call::new(front, head)?, frames);
+    }
+    let request = frames.only().await?;
+    let uri = head.uri.clone();
+    let call = Call::new(front, head);
+    // The rarer calls are boxed, as every call's future is as large as the largest.
+    match uri.path().rsplit('/').next().unwrap_or_default() {
+        "SendMessage" => send::send(&call?, request).await,
+        "AckMessage" => answers::ack(&call?, wire::decode(request)?).await,
+        "ReceiveMessage" => Box::pin(receive::receive(&call?, wire::decode(request)?)).await,
+        "ChangeInvisibleDuration" => Ok(answers::change(call, wire::decode(request)?).await),
+        "ForwardMessageToDeadLetterQueue" => answers::forward(&call?, wire::decode(request)?).await,
+        "EndTransaction" => Box::pin(transactions::end(&call?, wire::decode(request)?)).await,
+        "RecallMessage" => Box::pin(send::recall(&call?, wire::decode(request)?)).await,
+        "QueryRoute" => routes::route(&call?, wire::decode(request)?),
+        "QueryAssignment" => routes::assignment(&call?, wire::decode(request)?),
+        "Heartbeat" => clients::heartbeat(&call?, wire::decode(request)?),
+        "NotifyClientTermination" => clients::terminate(&call?, wire::decode(request)?),
+        "SyncLiteSubscription" => Err(Refusal::lite()),
+        other => Err(Refusal::new(
+            Code::Unsupported,
+            format!("Apogee does not support the call {:?}", abridged(other)),
+        )),
+    }
+}
