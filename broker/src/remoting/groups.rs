@@ -15,7 +15,11 @@ use super::{
     session::Session,
     shapes::{self, Subscription},
 };
-use crate::engine::{self, Error, GroupId, limits::abridged, record::GroupSpec};
+use crate::engine::{
+    self, Error, GroupId,
+    limits::{BACKOFF_STEPS_MAX, abridged},
+    record::GroupSpec,
+};
 
 /// A group's settings. Those that are absent are left as they are.
 #[derive(Debug, Deserialize, Serialize)]
@@ -26,8 +30,42 @@ struct Settings {
     consume_broadcast_enable: Option<bool>,
     consume_message_orderly: Option<bool>,
     retry_max_times: Option<u32>,
+    #[serde(skip_serializing)]
+    group_retry_policy: Option<RetryPolicy>,
     #[serde(skip_deserializing)]
     retry_queue_nums: u32,
+}
+
+/// The tools send its type alone unless the operator has given it figures.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct RetryPolicy {
+    r#type: Option<String>,
+    customized_retry_policy: Option<Customized>,
+    exponential_retry_policy: Option<Exponential>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Customized {
+    next: Vec<u64>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Exponential {
+    initial: u64,
+    max: u64,
+    multiplier: u64,
+}
+
+impl RetryPolicy {
+    fn backoff_ms(self) -> Option<Vec<u64>> {
+        if self.r#type.as_deref() != Some("EXPONENTIAL") {
+            return Some(self.customized_retry_policy?.next);
+        }
+        let Exponential { initial, max, multiplier } = self.exponential_retry_policy?;
+        let next = |&ms: &u64| (ms < max).then(|| ms.saturating_mul(multiplier).min(max));
+        Some(std::iter::successors(Some(initial.min(max)), next).take(BACKOFF_STEPS_MAX).collect())
+    }
 }
 
 impl From<&GroupSpec> for Settings {
@@ -38,6 +76,7 @@ impl From<&GroupSpec> for Settings {
             consume_broadcast_enable: Some(!spec.broadcast_disabled),
             consume_message_orderly: Some(spec.orderly),
             retry_max_times: Some(spec.max_attempts.wrapping_sub(1).min(i32::MAX as u32)),
+            group_retry_policy: None,
             retry_queue_nums: 1,
         }
     }
@@ -68,7 +107,8 @@ pub(super) async fn settings(session: &Session, command: &Command<'_>) -> Answer
 }
 
 pub(super) async fn put(session: &Session, command: &Command<'_>) -> Answer {
-    let settings: Settings = command.json()?;
+    let mut settings: Settings = command.json()?;
+    let backoff_ms = settings.group_retry_policy.take().and_then(RetryPolicy::backoff_ms);
     let edit = |spec: &mut GroupSpec| {
         spec.consume_disabled = settings.consume_enable.map_or(spec.consume_disabled, |on| !on);
         spec.broadcast_disabled =
@@ -77,7 +117,15 @@ pub(super) async fn put(session: &Session, command: &Command<'_>) -> Answer {
         spec.max_attempts =
             settings.retry_max_times.map_or(spec.max_attempts, |own| own.saturating_add(1));
     };
-    session.node().perform(|sequencer| sequencer.put_group(&settings.group_name, edit)).await?;
+    let put = |sequencer: &mut engine::Sequencer| {
+        if let Some(backoff_ms) = backoff_ms {
+            let own = v1::GroupSettings { backoff_ms, ..Default::default() };
+            sequencer.ensure_group(&settings.group_name)?;
+            sequencer.update_group(&settings.group_name, own)?;
+        }
+        sequencer.put_group(&settings.group_name, edit)
+    };
+    session.node().perform(put).await?;
     Ok(Reply::default())
 }
 

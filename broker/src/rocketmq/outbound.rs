@@ -88,7 +88,7 @@ impl Outbound {
             message_group: Some(message.order_key)
                 .filter(|key| !key.is_empty())
                 .or_else(|| properties.remove(property::ORDER_KEY)),
-            trace_context: properties.remove(property::TRACE_CONTEXT),
+            trace_context: properties.get(property::TRACE_CONTEXT).cloned(),
             priority: message.priority.map(|priority| priority.min(i32::MAX as u32) as i32),
             ..Default::default()
         };
