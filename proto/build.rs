@@ -13,7 +13,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     compiler
         .include_source_info(true)
         .include_imports(true)
-        .open_files(["apogee/v1/broker.proto", "apogee/v1/admin.proto"])?;
+        .open_files(["apogee/v1/broker.proto", "apogee/v1/admin.proto"])?
+        .open_files(["apogee/v1/cluster.proto", "apogee/v1/peer.proto"])?;
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;

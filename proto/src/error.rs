@@ -7,17 +7,20 @@ use tonic::{Code, Status, metadata::MetadataValue};
 use crate::v1::{Error, ErrorCode};
 
 const TRAILER: &str = "apogee-error";
+const LEADER_TRAILER: &str = "apogee-leader";
 
 impl Error {
     /// An error with a code for programs and a message for people.
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self { code: code.into(), message: message.into() }
+        Self { code: code.into(), message: message.into(), leader: String::new() }
     }
 
     /// The broker's error in `status`, or `None` if the status came from the transport.
     pub fn from_status(status: &Status) -> Option<Self> {
         let name = status.metadata().get(TRAILER)?.to_str().ok()?;
-        Some(Self::new(ErrorCode::from_str_name(name).unwrap_or_default(), status.message()))
+        let leader = status.metadata().get(LEADER_TRAILER).and_then(|it| it.to_str().ok());
+        let error = Self::new(ErrorCode::from_str_name(name).unwrap_or_default(), status.message());
+        Some(Self { leader: leader.unwrap_or_default().into(), ..error })
     }
 }
 
@@ -45,12 +48,16 @@ impl From<Error> for Status {
             LimitReached | NoRoom => Code::ResourceExhausted,
             OffsetOutOfRange => Code::OutOfRange,
             Moved => Code::Aborted,
-            Unavailable => Code::Unavailable,
+            SetConflict => Code::FailedPrecondition,
+            Unavailable | NotLeader => Code::Unavailable,
             Storage => Code::DataLoss,
             Unspecified => Code::Unknown,
         };
         let mut status = Status::new(code, error.message);
         status.metadata_mut().insert(TRAILER, MetadataValue::from_static(name));
+        if let Some(leader) = error.leader.parse().ok().filter(|_| !error.leader.is_empty()) {
+            status.metadata_mut().insert(LEADER_TRAILER, leader);
+        }
         status
     }
 }

@@ -154,6 +154,20 @@ pub enum Error {
     #[error("message {0:?} has already fallen due, so it is too late to cancel it")]
     AlreadyDue(String),
 
+    #[error("this node does not lead its set, and did nothing; ask node {node} at {address}")]
+    NotLeader { node: u64, address: String },
+    #[error("there is no leader, so nothing was done: {0}")]
+    NoLeader(String),
+    #[error(
+        "this node's role changed before a majority confirmed the request, so the outcome is \
+         unknown; repeat it at the leader"
+    )]
+    Deposed,
+    #[error("the set has no node {0}; see `apogee cluster status`")]
+    NoNode(u64),
+    #[error("{0}")]
+    SetConflict(String),
+
     #[error("the broker is stopping; try again once it is back")]
     Stopping,
     #[error("the broker cannot write its log and is stopping, so the outcome is unknown: {0}")]
@@ -185,6 +199,7 @@ impl Error {
             | Self::NoTransaction(_)
             | Self::NoLetter { .. }
             | Self::NoMessage(_)
+            | Self::NoNode(_)
             | Self::NoTimer(_) => ErrorCode::NotFound,
             Self::AlreadyExists { .. } => ErrorCode::AlreadyExists,
             Self::LimitReached { .. } => ErrorCode::LimitReached,
@@ -203,6 +218,9 @@ impl Error {
             Self::DecisionConflict { .. } => ErrorCode::DecisionConflict,
             Self::AlreadyDue(_) => ErrorCode::AlreadyDue,
             Self::Overloaded { .. } | Self::Stopping | Self::LogFailed(_) => ErrorCode::Unavailable,
+            Self::Deposed => ErrorCode::Unavailable,
+            Self::NotLeader { .. } | Self::NoLeader(_) => ErrorCode::NotLeader,
+            Self::SetConflict(_) => ErrorCode::SetConflict,
             Self::Storage(_) => ErrorCode::Storage,
         }
     }
@@ -216,6 +234,10 @@ impl From<apogee_storage::StoreError> for Error {
 
 impl From<Error> for apogee_proto::v1::Error {
     fn from(error: Error) -> Self {
-        Self::new(error.code(), error.to_string())
+        let told = Self::new(error.code(), error.to_string());
+        match error {
+            Error::NotLeader { address, .. } => Self { leader: address, ..told },
+            _ => told,
+        }
     }
 }

@@ -20,6 +20,7 @@ pub mod intake;
 pub mod ledger;
 pub mod limits;
 pub mod locks;
+pub mod members;
 pub mod message_type;
 mod offset_set;
 pub mod offsets;

@@ -18,7 +18,7 @@ pub struct Record {
 #[derive(Clone, PartialEq, Message)]
 pub struct Item {
     /// `None` only for a change that a later version wrote.
-    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19")]
+    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,22")]
     pub change: Option<Change>,
 }
 
@@ -68,6 +68,9 @@ pub enum Change {
     Levels(Levels),
     #[prost(message, tag = "19")]
     Tally(Tally),
+    /// Only in a checkpoint.
+    #[prost(message, tag = "22")]
+    Members(super::members::Members),
 }
 
 /// A request that a producer may send again.
@@ -426,13 +429,6 @@ pub struct Counters {
     pub last_subscription: u32,
     #[prost(fixed64, tag = "6")]
     pub last_generation: u64,
-}
-
-/// The payload of a membership entry.
-#[derive(Clone, PartialEq, Message)]
-pub struct Membership {
-    #[prost(uint64, repeated, tag = "1")]
-    pub voters: Vec<u64>,
 }
 
 /// Something that happened to one message. A topic's journal queue holds these in place of messages.

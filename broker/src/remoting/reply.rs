@@ -85,7 +85,11 @@ impl From<Error> for Refusal {
             | Error::BatchTooLarge { .. }
             | Error::DelayTooLong { .. }
             | Error::DelayInTransaction => outcome::ILLEGAL_MESSAGE,
-            Error::Stopping | Error::LogFailed(_) => outcome::UNAVAILABLE,
+            Error::Stopping
+            | Error::LogFailed(_)
+            | Error::Deposed
+            | Error::NotLeader { .. }
+            | Error::NoLeader(_) => outcome::UNAVAILABLE,
             _ => outcome::FAILED,
         };
         Self::new(code, error.to_string())

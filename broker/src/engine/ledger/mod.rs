@@ -25,6 +25,7 @@ use self::{producers::Producers, seen::SeenSends};
 use super::{
     Error, Generation, GroupId, Result, Settings, SubscriptionId,
     limits::{DEAD_LETTER_PREFIX, abridged},
+    members::Members,
     record::{self, Change, Counters, Fingerprint, GroupSpec, PartStart, Record},
 };
 
@@ -45,6 +46,7 @@ pub struct Ledger {
     transactions: BTreeMap<MessageNumber, OpenTransaction>,
     producers: Producers,
     seen: SeenSends,
+    members: Option<Members>,
 }
 
 /// A half message that awaits its decision.
@@ -124,7 +126,8 @@ impl Ledger {
                     touched.topics.push(*id);
                 }
             }
-            Payload::Membership(_) | Payload::Control(_) => {}
+            Payload::Membership(_) => self.members = Members::of(entry),
+            Payload::Control(_) => {}
         }
         self.change_all(record, touched)
     }
@@ -217,6 +220,7 @@ impl Ledger {
                     ends.try_into().map_err(|_| unknown("priority level of queue", queue))?;
                 self.topic_mut(topic)?.level_ends.insert(QueueId(queue), ends);
             }
+            Change::Members(members) => self.members = Some(members),
             Change::Counters(counters) => self.counters = counters,
             Change::Locked(locked) => self
                 .subscriptions
@@ -292,6 +296,11 @@ impl Ledger {
     /// The number of the latest message.
     pub fn last_number(&self) -> u64 {
         self.counters.next_number - 1
+    }
+
+    /// Those of the replica set that last held this log, if any did.
+    pub fn members(&self) -> Option<&Members> {
+        self.members.as_ref()
     }
 
     /// The time of the latest entry.

@@ -38,6 +38,7 @@ impl Ledger {
         );
         changes.extend(self.producers.snapshot().map(Change::Sent));
         changes.extend(self.seen.snapshot().map(Change::Seen));
+        changes.extend(self.members.clone().map(Change::Members));
         changes.push(Change::Counters(self.counters));
         changes.into_iter().collect()
     }

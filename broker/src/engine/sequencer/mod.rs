@@ -19,7 +19,8 @@ use super::{
     copies::Copies,
     ledger::Touched,
     limits::DEAD_LETTER_PREFIX,
-    record::{Change, Event, Membership, PartStart, Record},
+    members::Membership,
+    record::{Change, Event, PartStart, Record},
 };
 
 /// A lone broker is the one voter of its own replica set.
@@ -53,21 +54,32 @@ impl Sequencer {
         now: Timestamp,
     ) -> Self {
         let mut sequencer = Self {
-            settings,
-            time: ledger.time().max(now),
-            ahead: ledger,
             term: last.map_or(0, |last| last.term),
             next_index: last.map_or(0, |last| last.index.0 + 1),
-            entries: Vec::new(),
-            rotation: Default::default(),
+            ..Self::resume(settings, ledger, now)
         };
         if last.is_none() {
-            let membership = Membership { voters: vec![NODE] }.encode_to_vec();
+            let membership =
+                Membership { voters: vec![NODE], ..Default::default() }.encode_to_vec();
             sequencer.push(Payload::Membership(membership.into()), Record::default());
         }
         sequencer.term += 1;
         sequencer.push(Payload::Blank, Record::default());
         sequencer
+    }
+
+    /// Goes on from `ledger` in a term that consensus has begun. Its entries are merely counted, from
+    /// one, and get their ids from consensus.
+    pub fn resume(settings: Arc<Settings>, ledger: Ledger, now: Timestamp) -> Self {
+        Self {
+            settings,
+            time: ledger.time().max(now),
+            ahead: ledger,
+            term: 0,
+            next_index: 1,
+            entries: Vec::new(),
+            rotation: Default::default(),
+        }
     }
 
     /// The ledger as it will be once every entry made so far is applied.

@@ -1,0 +1,93 @@
+//! The stored form of who belongs to a replica set.
+
+use std::{collections::BTreeMap, fmt};
+
+use apogee_storage::{Entry, LogId, Payload};
+use prost::Message;
+
+use super::{Error, Result};
+
+pub const NODES_MAX: usize = 15;
+const ADDRESS_BYTES_MAX: usize = 300;
+
+/// The payload of a membership entry. Members go by their stores' voter ids.
+#[derive(Clone, PartialEq, Message)]
+pub struct Membership {
+    /// A lone broker names itself here, and leaves the rest empty.
+    #[prost(uint64, repeated, tag = "1")]
+    pub voters: Vec<u64>,
+    /// A decision needs a majority of each. There are two while the voters change.
+    #[prost(message, repeated, tag = "2")]
+    pub electorates: Vec<Electorate>,
+    /// Those in no electorate are learners.
+    #[prost(btree_map = "fixed64, message", tag = "3")]
+    pub members: BTreeMap<u64, Member>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Electorate {
+    #[prost(fixed64, repeated, tag = "1")]
+    pub voters: Vec<u64>,
+}
+
+#[derive(Clone, PartialEq, Eq, Message)]
+pub struct Member {
+    #[prost(uint64, tag = "1")]
+    pub node: u64,
+    /// `HOST:PORT`, or with TLS, `https://HOST:PORT`.
+    #[prost(string, tag = "2")]
+    pub address: String,
+}
+
+/// A set's membership, with the id of the entry that made it.
+#[derive(Clone, PartialEq, Message)]
+pub struct Members {
+    #[prost(uint64, tag = "1")]
+    pub term: u64,
+    #[prost(fixed64, tag = "2")]
+    pub leader: u64,
+    #[prost(uint64, tag = "3")]
+    pub index: u64,
+    #[prost(message, required, tag = "4")]
+    pub membership: Membership,
+}
+
+impl Members {
+    pub fn of(entry: &Entry) -> Option<Self> {
+        let Payload::Membership(bytes) = &entry.payload else { return None };
+        let membership = Membership::decode(bytes.clone()).ok()?;
+        let LogId { term, leader, index } = entry.id;
+        (!membership.members.is_empty()).then_some(Self {
+            term,
+            leader,
+            index: index.0,
+            membership,
+        })
+    }
+}
+
+impl Member {
+    pub fn checked(node: u64, address: &str) -> Result<Self> {
+        let address = address.strip_prefix("http://").unwrap_or(address);
+        let parts = address.strip_prefix("https://").unwrap_or(address).rsplit_once(':');
+        let is_sound = parts.is_some_and(|(host, port)| {
+            let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte);
+            let is_anywhere = matches!(host, "" | "0.0.0.0" | "[::]");
+            !is_anywhere && host.bytes().all(allowed) && port.parse::<u16>().is_ok_and(|it| it > 0)
+        });
+        if node == 0 || !is_sound || address.len() > ADDRESS_BYTES_MAX {
+            return Err(Error::InvalidArgument(
+                "write a node as ID=HOST:PORT, with an id from 1 and the gRPC address that the \
+                 others reach it at, as in 2=10.0.0.6:8081"
+                    .into(),
+            ));
+        }
+        Ok(Self { node, address: address.into() })
+    }
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "node {} at {}", self.node, self.address)
+    }
+}
