@@ -1,9 +1,10 @@
 //! Checkpoints: the caller's state and the list of index files, as of one entry, in one file.
 //!
 //! A checkpoint covers only synced entries. The two newest are kept, with every index file that
-//! either names, so a start survives the loss of one.
+//! either names, so a start survives the loss of one. Once the cleaner has been at work they are
+//! primary data, which no replay can rebuild.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use foldhash::HashSet;
@@ -69,6 +70,9 @@ pub(crate) struct Checkpoints {
     state_bytes: AtomicU64,
     /// How many entries the last cut covers, unless its checkpoint failed.
     cut_entries: AtomicU64,
+    /// How many entries the older of the two covers. 0 until one is written after a start.
+    older_entries: AtomicU64,
+    is_wanted: AtomicBool,
     /// How many entries the newest checkpoint covers, and the files that it needs.
     newest: Mutex<(u64, HashSet<String>)>,
 }
@@ -82,8 +86,24 @@ impl Checkpoints {
             due_heap_bytes: options.checkpoint_index_bytes,
             state_bytes: AtomicU64::new(newest.state.len() as u64),
             cut_entries: AtomicU64::new(newest.tip.next_index),
+            older_entries: AtomicU64::new(0),
+            is_wanted: AtomicBool::new(false),
             newest: Mutex::new((newest.tip.next_index, newest.files())),
         }
+    }
+
+    /// How many entries both checkpoints cover.
+    pub fn covered_twice(&self) -> u64 {
+        self.older_entries.load(Relaxed)
+    }
+
+    pub fn state_bytes(&self) -> u64 {
+        self.state_bytes.load(Relaxed)
+    }
+
+    /// Makes a checkpoint due as soon as there is an entry after the last cut.
+    pub fn hasten(&self) {
+        self.is_wanted.store(true, Relaxed);
     }
 
     pub fn is_due(&self, index: &Index) -> bool {
@@ -91,9 +111,11 @@ impl Checkpoints {
         let stretched_bytes = self.state_bytes.load(Relaxed) * LOG_BYTES_PER_STATE_BYTE;
         growth.log_bytes >= self.due_log_bytes.max(stretched_bytes)
             || growth.heap_bytes >= self.due_heap_bytes
+            || growth.log_bytes > 0 && self.is_wanted.load(Relaxed)
     }
 
     pub fn cut(&self, index: &Index) -> Option<Cut> {
+        self.is_wanted.store(false, Relaxed);
         let tip = index.cut();
         (self.cut_entries.swap(tip.next_index, Relaxed) != tip.next_index).then_some(Cut { tip })
     }
@@ -111,11 +133,13 @@ impl Checkpoints {
             checkpoint.save(&self.folder, &checkpoint.name()).map(|()| checkpoint.files())
         });
         let files = saved.inspect_err(|_| self.cut_entries.store(newest.0, Relaxed))?;
-        let (_, older) = std::mem::replace(&mut *newest, (tip.next_index, files));
+        let (older_entries, older) = std::mem::replace(&mut *newest, (tip.next_index, files));
+        self.older_entries.store(older_entries, Relaxed);
 
         let _files = index.lock_files();
-        for name in self.folder.list()? {
-            let is_needed = newest.1.contains(&name) || older.contains(&name);
+        let (names, is_in_use) = (self.folder.list()?, index.names_in_use());
+        for name in names {
+            let is_needed = newest.1.contains(&name) || older.contains(&name) || is_in_use(&name);
             if !is_needed && (is_kind(&name, INDEX) || is_kind(&name, CHECKPOINT)) {
                 self.folder.remove(&name)?;
             }

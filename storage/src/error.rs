@@ -49,6 +49,12 @@ pub enum StoreError {
     )]
     Rejected { file: PathBuf, index: LogIndex, reason: String },
 
+    #[error(
+        "{folder} has no sound checkpoint from log index {index} on, and the log before that was \
+         cleaned, so it cannot be replayed; put the checkpoint files back, or {RESTORE}"
+    )]
+    NoCheckpoint { folder: PathBuf, index: LogIndex },
+
     #[error("the log takes no more writes until a restart, because one failed: {first}")]
     Stopped { first: Box<StoreError> },
 

@@ -9,6 +9,7 @@ use crate::StoreError;
 use crate::buffer::Pool;
 use crate::disk::{Disk, DiskFile};
 use crate::error::Result;
+use crate::space::{self, Space};
 
 pub(crate) const MANIFEST: &str = "manifest";
 pub(crate) const SEGMENT: &str = ".log";
@@ -35,11 +36,12 @@ pub(crate) fn is_unfinished(name: &str) -> bool {
 pub(crate) struct Folder {
     pub disk: Arc<dyn Disk>,
     pub buffers: Arc<Pool>,
+    pub space: Arc<Space>,
 }
 
 impl Folder {
     pub fn new(disk: Arc<dyn Disk>) -> Folder {
-        Folder { disk, buffers: Arc::default() }
+        Folder { space: Arc::new(Space::new(disk.clone())), disk, buffers: Arc::default() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -61,7 +63,7 @@ impl Folder {
         let file = self.path(name);
         match cause.kind() {
             io::ErrorKind::NotFound => StoreError::Missing { file },
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            _ if space::is_full(&cause) => {
                 let free_bytes = self.disk.free_bytes().unwrap_or(0);
                 StoreError::DiskFull { file, needed_bytes: bytes.max(1), free_bytes }
             }
@@ -80,6 +82,17 @@ impl Folder {
         self.disk.free_bytes().map_err(|cause| self.explain("measure", "", 0, cause))
     }
 
+    /// Refuses to let a job that can wait write `bytes` to `name`, if others would then lack space.
+    pub fn check_lendable(&self, name: &str, bytes: u64) -> Result<()> {
+        let lendable = self.space.lendable_bytes();
+        match lendable.map_err(|cause| self.explain("measure", "", 0, cause))? {
+            free_bytes if free_bytes >= bytes => Ok(()),
+            free_bytes => {
+                Err(StoreError::DiskFull { file: self.path(name), needed_bytes: bytes, free_bytes })
+            }
+        }
+    }
+
     pub fn sync_names(&self) -> Result<()> {
         self.disk.sync_names().map_err(|cause| self.explain("sync", "", 0, cause))
     }
@@ -92,7 +105,8 @@ impl Folder {
     /// Makes a new, empty file, in place of any that a failed attempt left.
     pub fn create(&self, name: &str) -> Result<File> {
         self.remove(name)?;
-        let inner = self.disk.create(name).map_err(|why| self.explain("create", name, 0, why))?;
+        let created = self.space.taking(0, || self.disk.create(name));
+        let inner = created.map_err(|why| self.explain("create", name, 0, why))?;
         Ok(File { inner, name: name.to_owned(), folder: self.clone() })
     }
 
@@ -138,13 +152,13 @@ impl File {
         operation(&*self.inner).map_err(|cause| self.folder.explain(action, &self.name, 0, cause))
     }
 
-    /// Runs an operation that writes or reserves `bytes`.
+    /// Runs an operation that writes or reserves `bytes`, and again if the ballast can make way.
     pub fn fill(
         &self,
         bytes: usize,
-        operation: impl FnOnce(&dyn DiskFile) -> io::Result<()>,
+        operation: impl Fn(&dyn DiskFile) -> io::Result<()>,
     ) -> Result<()> {
-        operation(&*self.inner)
+        (self.folder.space.taking(bytes as u64, || operation(&*self.inner)))
             .map_err(|cause| self.folder.explain("write", &self.name, bytes as u64, cause))
     }
 

@@ -2,7 +2,8 @@
 //!
 //! An entry passes through [`Writer::append`], [`Flusher::flush`] and [`Store::publish`], and only
 //! then can it be read. The truth is the last checkpoint plus the log; an index that is lost or
-//! damaged is rebuilt from the log. All file access passes through [`Disk`].
+//! damaged is rebuilt from the log. A [`Cleaner`] gives back the space of what nobody wants. All
+//! file access passes through [`Disk`].
 //!
 //! `docs/storage-format.md` gives the bytes and what is assumed of the disk.
 
@@ -11,6 +12,7 @@ compile_error!("records are stored in their little-endian memory layout");
 
 mod buffer;
 mod checkpoint;
+mod cleaner;
 mod disk;
 mod document;
 mod entry;
@@ -20,10 +22,13 @@ mod ids;
 mod index;
 mod log;
 mod options;
+mod outline;
 mod recovery;
+mod space;
 mod store;
 
 pub use checkpoint::Cut;
+pub use cleaner::{Claim, Cleaned, Cleaner, Keep, Pace, Pins, Step};
 #[cfg(feature = "faulty")]
 pub use disk::faulty::{FaultyDisk, Stall};
 pub use disk::{Access, Disk, DiskFile, FileDisk, Mapping};
@@ -33,7 +38,9 @@ pub use ids::{LogId, LogIndex, MessageNumber, QueueId, Timestamp, TopicId};
 pub use index::{Describe, Description};
 pub use log::{Flushed, Flusher, Usage, Writer};
 pub use options::{FlushMode, Options};
+pub use outline::Outline;
 pub use recovery::{Opened, Replay, open};
+pub use space::Room;
 pub use store::Store;
 
 /// The version that every file carries.

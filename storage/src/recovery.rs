@@ -6,6 +6,7 @@
 //! | No manifest, other files | Another program's folder, or a loss | Refuse |
 //! | A listed segment is missing, short or another | Damage | Refuse |
 //! | A checkpoint is unsound | Damage | Use the older one, or replay everything |
+//! | No sound checkpoint is past all that was cleaned | A loss | Refuse |
 //! | A checkpoint reaches beyond the listed log | The manifest is stale | Refuse |
 //! | An index file is missing or unsound | Damage | Rebuild it from the log |
 //! | A bad frame in a sealed segment | Damage | Refuse |
@@ -20,6 +21,7 @@
 use std::sync::Arc;
 
 use crate::checkpoint::{Checkpoint, Checkpoints};
+use crate::cleaner::Cleaning;
 use crate::document::Document;
 use crate::error::Result;
 use crate::folder::{CHECKPOINT, Folder, MANIFEST, SEGMENT, is_kind, is_ours, is_unfinished};
@@ -72,7 +74,7 @@ pub fn open(
             reason,
         })?;
     }
-    index.load(&checkpoint.extents, &mut notices)?;
+    index.load(&manifest.extents(&checkpoint.extents), &mut notices)?;
 
     let mut recovery = Recovery { folder: &folder, checkpoint: &checkpoint, index: &index, replay };
     for listing in manifest.segments.iter().filter(|listing| listing.sealed) {
@@ -89,8 +91,10 @@ pub fn open(
         tail,
         manifest: manifest.clone(),
         reader: Reader::new(folder.clone()),
+        cleaning: Cleaning::new(&options),
         checkpoints: Checkpoints::new(folder.clone(), &options, cluster, &checkpoint),
     });
+    store.measure_room()?;
     let (writer, flusher) = log::start(folder, &options, manifest, tip);
     Ok(Opened { store, writer, flusher, last: tip.last(), notices })
 }
@@ -111,24 +115,21 @@ fn load_manifest(folder: &Folder, names: &[String]) -> Result<Manifest> {
     Ok(manifest)
 }
 
-/// The newest sound checkpoint, or else an empty one, from which the whole log is replayed.
+/// The newest sound checkpoint, or else, if the whole log can be replayed, an empty one.
 fn load_checkpoint(
     folder: &Folder,
     names: &[String],
     manifest: &Manifest,
     notices: &mut Vec<String>,
 ) -> Result<Checkpoint> {
-    let cluster = manifest.chain().cluster.to_le_bytes();
+    let (cluster, purged) = (manifest.chain().cluster.to_le_bytes(), manifest.purged());
     for name in names.iter().rev().filter(|name| is_kind(name, CHECKPOINT)) {
         let problem = match Checkpoint::load(folder, name) {
             Ok(found) if found.cluster != cluster => "it belongs to another store",
             Ok(found) if found.name() != *name => "it holds another checkpoint than its name says",
+            Ok(found) if found.tip.next_index < purged.next_index => "the log after it was cleaned",
             Ok(found) => {
-                let is_listed = found.extents.last().is_some_and(|extent| {
-                    let mut listings = manifest.segments.iter();
-                    listings.any(|it| it.id == extent.segment && extent.end <= it.length_bytes)
-                });
-                if !is_listed {
+                if !found.extents.iter().all(|extent| manifest.accounts_for(extent)) {
                     return Err(folder.damaged(MANIFEST, 0, "it is older than a checkpoint"));
                 }
                 return Ok(found);
@@ -139,7 +140,12 @@ fn load_checkpoint(
         let file = folder.path(name);
         notices.push(format!("skipped {}, as {problem}; replaying more log", file.display()));
     }
-    Ok(Checkpoint::default())
+    match purged.last() {
+        Some(LogId { index, .. }) => {
+            Err(StoreError::NoCheckpoint { folder: folder.disk.path().into(), index })
+        }
+        None => Ok(Checkpoint::default()),
+    }
 }
 
 struct Recovery<'a> {
@@ -153,6 +159,7 @@ impl Recovery<'_> {
     /// Where replay begins in `segment`; `None` if the checkpoint is in a later one.
     fn start(&self, segment: &Segment) -> Option<u64> {
         match self.checkpoint.extents.last() {
+            _ if segment.id.is_cleaned() => None,
             Some(last) if last.segment.sequence > segment.id.sequence => None,
             Some(last) if last.segment == segment.id => Some(last.end),
             _ => Some(FRAMES_START),

@@ -7,6 +7,7 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use crate::checkpoint::Checkpoints;
+use crate::cleaner::Cleaning;
 use crate::error::Result;
 use crate::index::{HeldPart, Index, Need, Row, Seek};
 use crate::log::manifest::SharedManifest;
@@ -22,9 +23,9 @@ pub struct Store {
     pub(crate) index: Index,
     pub(crate) tail: Tail,
     pub(crate) reader: Reader,
-    #[allow(dead_code)]
     pub(crate) manifest: Arc<SharedManifest>,
     pub(crate) checkpoints: Checkpoints,
+    pub(crate) cleaning: Cleaning,
 }
 
 impl Store {
@@ -126,6 +127,16 @@ impl Store {
         offsets: &[Range<u64>],
         max_bytes: usize,
     ) -> Result<Vec<StoredRun>, StoreError> {
+        self.despite_cleaning(|| self.read_once(topic, queue, offsets, max_bytes))
+    }
+
+    fn read_once(
+        &self,
+        topic: TopicId,
+        queue: QueueId,
+        offsets: &[Range<u64>],
+        max_bytes: usize,
+    ) -> Result<Vec<StoredRun>> {
         let (rows, places) = self.find_rows(topic, queue, offsets, max_bytes)?;
         let cached = self.tail.get(&places);
         let crcs = rows.iter().map(|row| row.crc);
@@ -195,7 +206,7 @@ impl Store {
         &self,
         number: MessageNumber,
     ) -> Result<Option<(TopicId, QueueId, u64)>, StoreError> {
-        self.index.locate(number)
+        self.despite_cleaning(|| self.index.locate(number))
     }
 
     /// The first `limit` postings of a topic from `from` up to the key `until_key`, both included.

@@ -28,13 +28,13 @@ const COPY_BYTES: usize = 256 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Line {
-    topic: u32,
-    queue: u32,
-    start: u64,
-    end: u64,
+    pub topic: u32,
+    pub queue: u32,
+    pub start: u64,
+    pub end: u64,
     last_time_ms: u64,
     position: u64,
-    rows: u32,
+    pub rows: u32,
     stretches: u32,
     key_values: u32,
     tag_values: u32,
@@ -43,6 +43,11 @@ pub(crate) struct Line {
 }
 
 impl Line {
+    /// A line by which only the first rows of its part are read.
+    pub fn with_rows_max(self, rows_max: u32) -> Line {
+        Line { rows: self.rows.min(rows_max), ..self }
+    }
+
     fn queue(&self) -> QueueKey {
         (self.topic, self.queue)
     }
@@ -207,7 +212,7 @@ pub(super) struct FileChunk {
     pub extent: Extent,
     pub file_bytes: u64,
     pages: Arc<Pages>,
-    directory: Table<Line>,
+    pub directory: Table<Line>,
     pub postings: Table<Filed>,
     pub landmarks: Table<Landmark>,
 }

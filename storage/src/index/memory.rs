@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use super::part::{ABSENT, Part, Row, Stretch, Tag};
 use super::{Extent, Filed, LANDMARK_GAP_BYTES, Landmark, QueueKey};
 use crate::log::{Place, Tip, frame};
-use crate::{Entry, Payload, Run, Timestamp};
+use crate::{Entry, Payload, Posting, Run, Timestamp, TopicId};
 
 const PART_ROWS_MAX: usize = 1024;
 const PART_VALUES_MAX: usize = 32 << 10;
@@ -56,7 +56,7 @@ impl Description<'_> {
     }
 
     /// Files any message of the run's topic.
-    pub fn file(&mut self, posting: crate::Posting) {
+    pub fn file(&mut self, posting: Posting) {
         self.postings.insert(Filed::new(
             self.queue.0,
             posting.key,
@@ -77,6 +77,27 @@ impl Description<'_> {
         tags[value as usize - 1].count += 1;
         value
     }
+}
+
+/// Whether `run` files a posting from `from` up to the key `until_key`.
+pub(crate) fn is_filed(
+    run: &Run,
+    time: Timestamp,
+    describe: Describe,
+    from: Posting,
+    until_key: u64,
+) -> bool {
+    let (part, tag_values, postings) = &mut Default::default();
+    if run.traits != 0 {
+        let queue = (0, run.queue.0);
+        describe(
+            run,
+            time,
+            &mut Description { queue, run, described: 0, part, tag_values, postings },
+        );
+    }
+    let (first, last) = Filed::bounds(TopicId(0), from, until_key);
+    postings.range(first..).next().is_some_and(|posting| *posting <= last)
 }
 
 /// Never empty once a reader can see it.

@@ -6,6 +6,7 @@
 //!
 //! One lock guards the list of chunks. Nobody touches the disk while holding it.
 
+mod cleaning;
 mod file;
 mod memory;
 mod pages;
@@ -16,17 +17,19 @@ mod upkeep;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::{ReentrantMutex, RwLock};
+use parking_lot::{Mutex, ReentrantMutex, RwLock};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub(crate) use cleaning::Sheet;
+pub(crate) use memory::is_filed;
 pub use memory::{Describe, Description};
 pub(crate) use part::{Need, Row, Seek};
 pub(crate) use query::HeldPart;
 
-use crate::Entry;
 use crate::folder::{Folder, INDEX};
 use crate::log::segment::SegmentId;
 use crate::log::{Place, Tip};
+use crate::{Entry, Posting, TopicId};
 use file::FileChunk;
 use memory::MemoryChunk;
 use pages::Residency;
@@ -50,8 +53,8 @@ pub(crate) struct Extent {
 
 impl Extent {
     pub fn name(&self) -> String {
-        let Extent { segment: SegmentId { sequence, generation, .. }, start, end, .. } = self;
-        format!("{sequence:010}-{generation}-{start:010}-{end:010}{INDEX}")
+        let Extent { segment, start, end, .. } = self;
+        format!("{}{start:010}-{end:010}{INDEX}", segment.index_prefix())
     }
 }
 
@@ -68,6 +71,12 @@ struct Filed {
 impl Filed {
     fn new(topic: u32, key: u64, queue: u32, offset: u64) -> Filed {
         Filed { topic, key, queue, offset }
+    }
+
+    /// The first and the last of a topic's postings from `from` up to the key `until_key`.
+    fn bounds(topic: TopicId, from: Posting, until_key: u64) -> (Filed, Filed) {
+        let first = Filed::new(topic.0, from.key, from.queue.0, from.offset);
+        (first, Filed::new(topic.0, until_key, u32::MAX, u64::MAX))
     }
 }
 
@@ -94,6 +103,8 @@ pub(crate) struct Index {
     residency: Arc<Residency>,
     /// Held while index files are made or removed. A merge may find damage and rebuild within it.
     upkeep: ReentrantMutex<()>,
+    /// How the names begin of the files that the cleaner is making.
+    spared: Mutex<Option<String>>,
 }
 
 #[derive(Debug, Default)]
@@ -134,6 +145,7 @@ impl Index {
             chunks: RwLock::new(Chunks { tip, ..Chunks::default() }),
             residency: Arc::default(),
             upkeep: ReentrantMutex::new(()),
+            spared: Mutex::default(),
         }
     }
 
@@ -141,7 +153,9 @@ impl Index {
     pub fn add(&self, entry: &Entry, place: Place) -> Result<(), &'static str> {
         let chunks = &mut *self.chunks.write();
         let before = chunks.tip;
-        chunks.tip = before.after(entry)?;
+        let skipped_to = if place.segment.is_cleaned() { entry.id.index.0 } else { 0 };
+        chunks.tip =
+            Tip { next_index: before.next_index.max(skipped_to), ..before }.after(entry)?;
         if chunks.open.as_ref().is_some_and(|open| open.extent.segment != place.segment) {
             chunks.freeze();
         }

@@ -125,8 +125,7 @@ impl Index {
         if from.key > until_key || limit == 0 {
             return Ok(Vec::new());
         }
-        let first = Filed::new(topic.0, from.key, from.queue.0, from.offset);
-        let last = Filed::new(topic.0, until_key, u32::MAX, u64::MAX);
+        let (first, last) = Filed::bounds(topic, from, until_key);
         self.mending(|| {
             let chunks = self.chunks.read();
             let (files, frozen) = (chunks.files.clone(), chunks.frozen.clone());

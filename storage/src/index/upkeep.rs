@@ -82,6 +82,11 @@ impl Index {
         let _files = self.lock_files();
         self.write_frozen(cut)?;
         while let Some(range) = choose_merge(&self.files()) {
+            // A checkpoint must not wait for space, since the cleaner waits for checkpoints.
+            let bytes = self.files()[range.clone()].iter().map(|file| file.file_bytes).sum();
+            if self.folder.check_lendable("", bytes).is_err() {
+                break;
+            }
             let merged = self.mending(|| self.merge(&self.files()[range.clone()]))?;
             self.replace_files(range, merged);
         }
@@ -116,7 +121,7 @@ impl Index {
         Ok(())
     }
 
-    fn files(&self) -> Arc<Vec<Arc<FileChunk>>> {
+    pub(super) fn files(&self) -> Arc<Vec<Arc<FileChunk>>> {
         self.chunks.read().files.clone()
     }
 
@@ -153,19 +158,30 @@ impl Index {
     /// Indexes the frames of `extent` afresh, in pieces if they are many.
     fn rebuild(&self, extent: Extent) -> Result<Arc<FileChunk>> {
         let segment = Segment::open(&self.folder, extent.segment, extent.end)?;
-        let scratch = Index {
-            residency: self.residency.clone(),
-            ..Index::new(self.folder.clone(), self.describe, self.chunk_bytes, extent.before)
-        };
+        let scratch = self.scratch(extent.before);
         let mut walk = Walk::new(&segment, extent.start..extent.end);
         while let Some((entry, place)) = walk.next_synced()? {
             scratch.replay(&segment, &entry, place)?;
         }
-        scratch.write_frozen(scratch.cut())?;
-        match &scratch.files()[..] {
-            [] => Err(segment.file.damaged(extent.start, "a checkpoint expects entries here")),
-            [whole] => Ok(whole.clone()),
-            pieces => self.merge(pieces),
+        let problem = || segment.file.damaged(extent.start, "a checkpoint expects entries here");
+        scratch.gather()?.ok_or_else(problem)
+    }
+
+    /// An index of its own, for frames of one segment that follow `before`.
+    pub fn scratch(&self, before: Tip) -> Index {
+        Index {
+            residency: self.residency.clone(),
+            ..Index::new(self.folder.clone(), self.describe, self.chunk_bytes, before)
+        }
+    }
+
+    /// Writes all of a scratch index as one file, unless it is empty.
+    pub(super) fn gather(&self) -> Result<Option<Arc<FileChunk>>> {
+        self.write_frozen(self.cut())?;
+        match &self.files()[..] {
+            [] => Ok(None),
+            [whole] => Ok(Some(whole.clone())),
+            pieces => self.merge(pieces).map(Some),
         }
     }
 

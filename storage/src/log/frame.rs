@@ -11,6 +11,9 @@ use crate::{Entry, LogId, LogIndex, MessageNumber, Payload, QueueId, Run, Timest
 
 pub(crate) const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 pub(crate) const ALIGNMENT_BYTES: u64 = 8;
+/// What a frame of one run and no note adds to its body, with average padding.
+pub(crate) const RUN_OVERHEAD_BYTES: u64 =
+    HEADER_BYTES + (size_of::<RunsHeader>() + size_of::<RunHeader>()) as u64 + ALIGNMENT_BYTES / 2;
 /// Lengths are stored in 32 bits.
 pub(crate) const FRAME_BYTES_MAX: u64 = u32::MAX as u64;
 

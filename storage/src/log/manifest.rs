@@ -3,13 +3,16 @@
 //! No entry is reported durable before its segment is listed here, so a listed file that is
 //! missing or short is an error, never an empty log. Only the last segment may be unsealed.
 
+use std::ops::RangeInclusive;
+
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Tip;
-use super::segment::{Chain, Segment, SegmentId};
+use super::segment::{Chain, FRAMES_START, Segment, SegmentId};
 use crate::document::Document;
 use crate::error::Result;
 use crate::folder::{Folder, MANIFEST};
+use crate::index::Extent;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Manifest {
@@ -22,7 +25,7 @@ pub(crate) struct Manifest {
     node: u64,
     #[prost(message, optional, tag = "4")]
     vote: Option<Vote>,
-    /// The end of the entries that are hidden from replication.
+    /// The end of the last segment that was cleaned. No replay may begin before it.
     #[prost(message, optional, tag = "5")]
     purged: Option<Tip>,
     #[prost(message, repeated, tag = "6")]
@@ -53,12 +56,22 @@ pub(crate) struct Listing {
     pub length_bytes: u64,
     #[prost(bool, tag = "5")]
     pub sealed: bool,
+    /// Of a cleaned segment: the tip of the log before it, which its one index file begins from.
+    #[prost(message, optional, tag = "6")]
+    pub before: Option<Tip>,
 }
 
 impl Listing {
     pub fn unsealed(segment: &Segment, end_index: u64) -> Listing {
         let Segment { id, first_index, file_bytes, .. } = *segment;
-        Listing { id, first_index, end_index, length_bytes: file_bytes, sealed: false }
+        Listing {
+            id,
+            first_index,
+            end_index,
+            length_bytes: file_bytes,
+            sealed: false,
+            before: None,
+        }
     }
 
     pub fn sealed(segment: &Segment, end_index: u64, end: u64) -> Listing {
@@ -87,6 +100,47 @@ impl Manifest {
     pub fn list(&mut self, listing: Listing) {
         self.segments.pop_if(|last| last.id == listing.id);
         self.segments.push(listing);
+    }
+
+    pub fn purged(&self) -> Tip {
+        self.purged.unwrap_or_default()
+    }
+
+    /// Replaces the segments of `sequences`, after which the log had come to `tip`.
+    pub fn swap(&mut self, sequences: &RangeInclusive<u64>, with: Option<Listing>, tip: Tip) {
+        let start = self.segments.partition_point(|it| it.id.sequence < *sequences.start());
+        let end = self.segments.partition_point(|it| it.id.sequence <= *sequences.end());
+        assert!(end < self.segments.len(), "the last segment carries the chain on");
+        self.segments.splice(start..end, with);
+        if tip.next_index > self.purged().next_index {
+            self.purged = Some(tip);
+        }
+    }
+
+    /// Whether the frames of `extent` are listed, or were cleaned since.
+    pub fn accounts_for(&self, extent: &Extent) -> bool {
+        let at = self.segments.binary_search_by_key(&extent.segment.sequence, |it| it.id.sequence);
+        match at.map(|at| self.segments[at]) {
+            Ok(it) if it.id.generation <= extent.segment.generation => {
+                it.id == extent.segment && extent.end <= it.length_bytes
+            }
+            _ => extent.before.next_index < self.purged().next_index,
+        }
+    }
+
+    /// The index files in force, given those that a checkpoint names. The cleaner may have replaced
+    /// segments since, and each that it wrote has one file.
+    pub fn extents(&self, named: &[Extent]) -> Vec<Extent> {
+        let mut extents = Vec::with_capacity(named.len());
+        for &Listing { id: segment, length_bytes: end, before, .. } in &self.segments {
+            if let Some(before) = before {
+                extents.push(Extent { segment, start: FRAMES_START, end, before });
+                continue;
+            }
+            let from = named.partition_point(|it| it.segment.sequence < segment.sequence);
+            extents.extend(named[from..].iter().take_while(|it| it.segment == segment));
+        }
+        extents
     }
 
     pub fn store(&self, folder: &Folder) -> Result<()> {

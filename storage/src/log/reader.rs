@@ -101,6 +101,14 @@ impl Reader {
         Reader { folder, state: Mutex::default() }
     }
 
+    /// Lets go of every mapping, as one of a removed file keeps its space.
+    pub fn forget(&self) {
+        let mut state = self.state.lock();
+        let retired = (std::mem::take(&mut state.mappings), std::mem::take(&mut state.checked));
+        drop(state);
+        drop(retired);
+    }
+
     /// The bytes at each of `places`, which ascend, checked against their `crcs`.
     pub fn read_checked(
         &self,
@@ -199,8 +207,10 @@ impl Reader {
         finished.sort_unstable_by_key(|&(_, number): &Region| number);
         for regions in finished.chunk_by(|one, next| *next == (one.0, one.1 + 1)) {
             let (segment, start) = (regions[0].0, regions[0].1 * REGION_BYTES);
-            let file = self.folder.open(&segment.name())?;
-            file.evict(start..start + regions.len() as u64 * REGION_BYTES);
+            // It is only a hint, and the cleaner may have removed the file.
+            if let Ok(file) = self.folder.open(&segment.name()) {
+                file.evict(start..start + regions.len() as u64 * REGION_BYTES);
+            }
         }
 
         if !dense || known.is_some() {

@@ -36,6 +36,16 @@ impl SegmentId {
         format!("{:010}-{}{SEGMENT}", self.sequence, self.generation)
     }
 
+    /// How the names of its index files begin.
+    pub fn index_prefix(&self) -> String {
+        format!("{:010}-{}-", self.sequence, self.generation)
+    }
+
+    /// Whether the cleaner wrote it, so that it holds only some runs of its entries.
+    pub fn is_cleaned(&self) -> bool {
+        self.generation > 0
+    }
+
     pub fn site(&self, position: u64) -> Site {
         Site { salt: self.salt, position }
     }
@@ -60,6 +70,22 @@ struct Header {
 }
 
 impl Header {
+    fn new(chain: Chain, id: SegmentId, first_index: u64) -> Header {
+        let mut header = Header {
+            magic: MAGIC,
+            version: FORMAT_VERSION,
+            cluster: chain.cluster,
+            sequence: id.sequence,
+            generation: id.generation,
+            first_index,
+            salt: id.salt,
+            previous_salt: chain.previous.salt,
+            crc: 0,
+        };
+        header.crc = header.checksum();
+        header
+    }
+
     fn checksum(&self) -> u32 {
         crc32fast::hash(&self.as_bytes()[..size_of::<Header>() - 4])
     }
@@ -96,7 +122,13 @@ impl Segment {
     ) -> Result<Segment> {
         let id = chain.previous.next(folder.disk.random());
         let least_bytes = FRAMES_START + frame_bytes + frame::HEADER_BYTES;
-        let free_bytes = folder.free_bytes()?;
+        let wanted_bytes = wanted_bytes.min(folder.space.segment_bytes()).max(least_bytes);
+        // On a full disk the ballast pays for a segment that is small, but not so small that each
+        // few entries need another.
+        let modest_bytes = (folder.space.ballast_bytes() / 8).clamp(least_bytes, wanted_bytes);
+        let measured_bytes = folder.free_bytes()?;
+        let lack_bytes = (2 * modest_bytes + SPARE_BYTES).saturating_sub(measured_bytes);
+        let free_bytes = measured_bytes + folder.space.drawing(lack_bytes, |drawn| drawn);
         let file_bytes =
             wanted_bytes.min(free_bytes / 2).max(least_bytes).next_multiple_of(BLOCK_BYTES);
         let needed_bytes = file_bytes + SPARE_BYTES;
@@ -104,24 +136,26 @@ impl Segment {
             let file = folder.path(&id.name());
             return Err(StoreError::DiskFull { file, needed_bytes, free_bytes });
         }
-        let mut header = Header {
-            magic: MAGIC,
-            version: FORMAT_VERSION,
-            cluster: chain.cluster,
-            sequence: id.sequence,
-            generation: id.generation,
-            first_index,
-            salt: id.salt,
-            previous_salt: chain.previous.salt,
-            crc: 0,
-        };
-        header.crc = header.checksum();
         let file = folder.create(&id.name())?;
         file.fill(file_bytes as usize, |file| file.allocate(file_bytes))
-            .and_then(|()| file.write(0, header.as_bytes()))
+            .and_then(|()| file.write(0, Header::new(chain, id, first_index).as_bytes()))
             // A failed allocation may hold on to part of the space.
             .inspect_err(|_| drop(folder.remove(&file.name)))?;
+        folder.space.allocated(file_bytes, free_bytes);
         Ok(Segment { id, first_index, file_bytes, file })
+    }
+
+    /// Begins a segment for the cleaner. It grows as it is written, and continues no other.
+    pub fn create_cleaned(
+        folder: &Folder,
+        cluster: u128,
+        id: SegmentId,
+        first_index: u64,
+    ) -> Result<Segment> {
+        let (file, chain) =
+            (folder.create(&id.name())?, Chain { cluster, previous: SegmentId::default() });
+        file.write(0, Header::new(chain, id, first_index).as_bytes())?;
+        Ok(Segment { id, first_index, file_bytes: FRAMES_START, file })
     }
 
     /// Opens a segment that must be there, and must be `least_bytes` long or more.

@@ -95,6 +95,17 @@ impl Tail {
         cached.iter().map(bytes_of).collect()
     }
 
+    /// Follows the cleaner, which has replaced segments up to `sequence` and left `removed` fewer.
+    pub fn forget(&self, sequence: u64, old_bytes: u64, new_bytes: u64, removed: usize) {
+        let state = &mut *self.state.write();
+        while let Some(old) = state.pieces.pop_front_if(|it| it.place.segment.sequence <= sequence)
+        {
+            state.cost_bytes -= old.cost_bytes();
+        }
+        state.usage.log_bytes = (state.usage.log_bytes + new_bytes).saturating_sub(old_bytes);
+        state.usage.segments -= removed;
+    }
+
     pub fn usage(&self) -> Usage {
         self.state.read().usage
     }

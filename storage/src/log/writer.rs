@@ -113,7 +113,12 @@ impl Writer {
             let next = if fits { tip.after(entry) } else { Err("it is 4 GiB or larger") };
             next.map_err(|problem| StoreError::InvalidEntry { index: entry.id.index, problem })
         })?;
-        let batches = self.plan(&head, &entries).inspect_err(|error| {
+        let is_ending = shared.folder.space.is_ending(head.chain.previous.sequence);
+        let planned = match self.plan(&head, &entries, is_ending) {
+            Err(StoreError::DiskFull { .. }) if is_ending => self.plan(&head, &entries, false),
+            planned => planned,
+        };
+        let batches = planned.inspect_err(|error| {
             if !matches!(error, StoreError::DiskFull { .. }) {
                 shared.stop(error);
             }
@@ -147,11 +152,12 @@ impl Writer {
     }
 
     /// Divides entries among segments and creates those, before anything is written.
-    fn plan(&self, head: &Head, entries: &[Entry]) -> Result<Vec<Batch>> {
+    fn plan(&self, head: &Head, entries: &[Entry], is_ending: bool) -> Result<Vec<Batch>> {
         let folder = &self.shared.folder;
         let mut batches = Vec::<Batch>::new();
         let mut chain = head.chain;
-        let mut room = head.active.as_ref().map_or(0, |it| it.segment.file_bytes - it.end);
+        let active = head.active.as_ref().filter(|_| !is_ending);
+        let mut room = active.map_or(0, |it| it.segment.file_bytes - it.end);
         for entry in entries {
             let (index, bytes) = (entry.id.index.0, frame::frame_bytes(entry));
             if bytes + HEADER_BYTES > room {
@@ -258,6 +264,7 @@ impl Head {
             }
         }
         active.end = place.end;
+        file.folder.space.set_unused(file_bytes - place.end);
 
         let (heap_bytes, bytes) = if frames.len() < COPY_BELOW_BYTES {
             (frames.len(), Bytes::copy_from_slice(&blocks[frames]))

@@ -1,5 +1,6 @@
 //! The store as its caller sees it, on a faulty disk and on real files.
 
+mod cleaning;
 mod crashes;
 mod damage;
 mod failures;
