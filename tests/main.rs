@@ -16,6 +16,7 @@ pub mod harness;
 mod leases;
 mod limits;
 mod load;
+mod monitoring;
 mod order;
 mod priorities;
 mod pull;

@@ -6,15 +6,17 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .meter import Meter, idle_row, timed_phases
 from .model import Plan, Row, expect_count
 from .process import LOOPBACK, Child, output_of, start
+from .watching import PAGES, Port, watched
 
 COUNTS = {
     "lone": 20_000,
@@ -36,11 +38,16 @@ COUNTS = {
     "sql": 2_000_000,
     "timers": 50_000,
     "transactions": 200_000,
+    "many-watched": 600_000,
+    "bulk-watched": 3_000_000,
+    "drain-watched": 2_000_000,
+    "listing": 4_000_000,
 }
 # What waits in the broker besides the messages that are timed.
 BACKLOGS = {"stuck-key": 1_000_000, "timers": 10_000_000}
 VARIANTS = {"async": ["bulk"], "keyed-empty": ["keyed", "--handler=0s"]}
 TOPIC = "bench"
+LISTED_TOPICS = 10_000
 
 
 def run(plan: Plan) -> Iterator[Row]:
@@ -48,6 +55,12 @@ def run(plan: Plan) -> Iterator[Row]:
         with tempfile.TemporaryDirectory(dir=plan.data) as name:
             if workload == "backlog":
                 yield _backlog(plan.home, Path(name), count)
+            elif workload == "listing":
+                yield from _listing(
+                    plan.home, Path(name), count, min(plan.scaled(LISTED_TOPICS), LISTED_TOPICS)
+                )
+            elif workload.endswith("-watched"):
+                yield from _watched(plan.home, Path(name), workload, count)
             else:
                 yield from _on_one_broker(plan, Path(name), workload, count)
         os.sync()
@@ -59,6 +72,7 @@ class Server:
     binary: Path
     address: str
     ready_seconds: float
+    http: str
 
     def command(self, *words: str) -> list[str]:
         return [str(self.binary), *words, "--server", self.address]
@@ -75,12 +89,12 @@ class Server:
 
 @contextmanager
 def serve(
-    binary: Path, folder: Path, flush: str = "sync", *, remoting: bool = False
+    binary: Path, folder: Path, flush: str = "sync", *, remoting: bool = False, http: bool = True
 ) -> Iterator[Server]:
     """The server's address is that of Remoting if it is on, and otherwise that of gRPC."""
     options = ["--data", str(folder / "data"), "--grpc", f"{LOOPBACK}:0", "--flush", flush]
     options += ["--remoting", f"{LOOPBACK}:0" if remoting else "off"]
-    options += ["--http", f"{LOOPBACK}:0"]
+    options += ["--http", f"{LOOPBACK}:0" if http else "off"]
     began = time.perf_counter()
     with start([binary, "serve", *options]) as child:
         ready = child.read_line()
@@ -89,7 +103,8 @@ def serve(
             raise child.failure("did not say that it is ready", ready)
         child.require_loopback()
         addresses = dict(word.split("=") for word in ready.split()[1:])
-        yield Server(child, binary, addresses["remoting" if remoting else "grpc"], ready_seconds)
+        address = addresses["remoting" if remoting else "grpc"]
+        yield Server(child, binary, address, ready_seconds, addresses.get("http", ""))
 
 
 def _on_one_broker(plan: Plan, folder: Path, workload: str, count: int) -> list[Row]:
@@ -142,3 +157,45 @@ def _backlog(binary: Path, folder: Path, count: int) -> Row:
         row = idle_row("apogee", server.child, server.ready_seconds, "backlog")
         expect_count("Apogee topic after a kill", server.info("topic")["messages"], count)
     return replace(row, heap_mib=max(row.heap_mib or 0, filled.heap_mib or 0))
+
+
+def _watched(binary: Path, folder: Path, workload: str, count: int) -> Iterator[Row]:
+    """A workload with no HTTP port, and then under a scraper and an open console."""
+    base = workload.removesuffix("-watched")
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as name,
+        serve(binary, Path(name), http=False) as server,
+    ):
+        yield replace(server.bench(base, count)[-1], workload=f"{workload}-baseline")
+    os.sync()
+    with serve(binary, folder) as server, watched(server.http):
+        yield replace(server.bench(base, count)[-1], workload=workload)
+
+
+def _listing(binary: Path, folder: Path, count: int, topics: int) -> Iterator[Row]:
+    """Each topic has a group that is behind, and they lie all over a large log."""
+    rounds = 10
+    with serve(binary, folder) as server:
+        for turn in range(rounds):
+            with closing(Port(server.http)) as port:
+                for name in map(str, range(turn, topics, rounds)):
+                    send = {"topic": name, "batch": {"messages": [{"keys": [name]}]}}
+                    seek = {"topic": name, "group": name, "to": {"earliest": True}}
+                    port.call({"Broker/Send": send, "Admin/Seek": seek})
+            server.bench("fill", count // rounds, "--topic", f"{TOPIC}-{turn}")
+    # After a restart, nothing is remembered of any lag.
+    with serve(binary, folder) as server, closing(Port(server.http)) as port:
+        for noun in ("group", "topic"):
+            yield _slowest(f"{noun}-ls", partial(output_of, server.command(noun, "ls")))
+        for page, calls in PAGES.items():
+            yield _slowest(f"{page}-page", partial(port.call, calls))
+        yield _slowest("metrics", port.scrape)
+
+
+def _slowest(name: str, ask: Callable[[], object]) -> Row:
+    def seconds() -> float:
+        began = time.perf_counter()
+        ask()
+        return time.perf_counter() - began
+
+    return Row("apogee", f"listing-{name}", ready_ms=1000 * max(seconds() for _ in range(5)))

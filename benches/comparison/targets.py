@@ -52,6 +52,9 @@ AGAINST_ITSELF = (
     ("stuck-key", "stuck-key-baseline", 0.8),
     ("tag", "tag-baseline", 20),
     ("transactions", "many", 1 / 3),
+    ("many-watched", "many-watched-baseline", 0.95),
+    ("bulk-watched", "bulk-watched-baseline", 0.95),
+    ("drain-watched", "drain-watched-baseline", 0.95),
 )
 
 
@@ -116,6 +119,10 @@ def _absolute(ours: dict[str, Row]) -> Iterator[Outcome]:
         yield Outcome(what, share, "%", at_least=90)
     if sql.rate:
         yield Outcome("sql: messages scanned", sql.rate / 1e6, " M/s", at_least=2)
+
+    for name, listing in ours.items():
+        if name.startswith("listing-") and listing.ready_ms:
+            yield Outcome(f"{name}: slowest answer", listing.ready_ms, " ms", under=200)
 
     stuck, free = row("stuck-key").heap_mib, row("stuck-key-baseline").heap_mib
     timers = row("timers")

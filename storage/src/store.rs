@@ -201,6 +201,17 @@ impl Store {
         }))
     }
 
+    /// When the first message from `offset` on was stored, from the index alone.
+    pub fn time_of(
+        &self,
+        topic: TopicId,
+        queue: QueueId,
+        offset: u64,
+    ) -> Result<Option<Timestamp>, StoreError> {
+        let held = self.index.find((topic.0, queue.0), Seek::Offset(offset), Need::Rows)?;
+        Ok(held.map(|held| Timestamp(held.view().rows_from(offset)[0].time_ms)))
+    }
+
     /// The topic, queue and offset of the message with this number. Always reads the disk.
     pub fn locate(
         &self,

@@ -11,7 +11,6 @@ mod edit;
 mod group;
 mod lines;
 mod message;
-mod monitoring;
 mod output;
 mod printer;
 mod progress;

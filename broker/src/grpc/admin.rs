@@ -7,6 +7,14 @@ use super::{Reply, Service, reply};
 
 #[tonic::async_trait]
 impl Admin for Service {
+    async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Reply<v1::BrokerStatus> {
+        reply(Ok(self.node.status()))
+    }
+
+    async fn get_trend(&self, request: Request<v1::GetTrendRequest>) -> Reply<v1::Trend> {
+        reply(self.node.trend(request.get_ref()))
+    }
+
     async fn create_topic(&self, request: Request<v1::PutTopicRequest>) -> Reply<v1::Topic> {
         let v1::PutTopicRequest { name, settings } = request.into_inner();
         reply(self.node.create_topic(&name, settings.unwrap_or_default()).await)
@@ -60,6 +68,13 @@ impl Admin for Service {
         _: Request<v1::ListGroupsRequest>,
     ) -> Reply<v1::ListGroupsResponse> {
         reply(self.node.groups().await.map(|groups| v1::ListGroupsResponse { groups }))
+    }
+
+    async fn list_unacked(
+        &self,
+        request: Request<v1::ListUnackedRequest>,
+    ) -> Reply<v1::ListUnackedResponse> {
+        reply(self.node.list_unacked(request.get_ref()).await)
     }
 
     async fn seek(&self, request: Request<v1::SeekRequest>) -> Reply<v1::Group> {

@@ -11,7 +11,9 @@ use std::{sync::Arc, time::Duration};
 
 use apogee_proto::v1::{self, admin_server::AdminServer, broker_server::BrokerServer};
 use tokio::sync::Semaphore;
-use tonic::{Code, Response, Status, body::Body, codegen::http, transport::Server};
+use tonic::{
+    Code, Response, Status, body::Body, codegen::http, service::Routes, transport::Server,
+};
 
 use crate::{engine, node::Node, transport::Listener};
 
@@ -34,11 +36,20 @@ struct Service {
     unary_bytes: Semaphore,
 }
 
-/// Serves `node` until it stops and the open calls have ended.
-pub async fn serve(node: Arc<Node>, listener: Listener) -> Result<(), tonic::transport::Error> {
+/// The services of `apogee.v1`. A request must carry its connection's [`crate::transport::Ends`].
+pub fn routes(node: &Arc<Node>) -> Routes {
     let request_bytes_max = node.settings().request_bytes_max();
     let service =
         Arc::new(Service { node: node.clone(), unary_bytes: Semaphore::new(UNARY_BYTES_MAX) });
+    Routes::new(
+        BrokerServer::from_arc(service.clone()).max_decoding_message_size(request_bytes_max),
+    )
+    .add_service(AdminServer::from_arc(service).max_decoding_message_size(request_bytes_max))
+}
+
+/// Serves `node` until it stops and the open calls have ended.
+pub async fn serve(node: Arc<Node>, listener: Listener) -> Result<(), tonic::transport::Error> {
+    let request_bytes_max = node.settings().request_bytes_max();
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<BrokerServer<Service>>().await;
     health.set_serving::<AdminServer<Service>>().await;
@@ -61,10 +72,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> Result<(), tonic::tra
                 None => response,
             }
         }))
-        .add_service(
-            BrokerServer::from_arc(service.clone()).max_decoding_message_size(request_bytes_max),
-        )
-        .add_service(AdminServer::from_arc(service).max_decoding_message_size(request_bytes_max))
+        .add_routes(routes(&node))
         .add_service(crate::rocketmq::Service::new(node.clone()))
         .add_service(health_service)
         .add_service(reflection().build_v1().expect("the descriptors are valid"))

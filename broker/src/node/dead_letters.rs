@@ -125,6 +125,8 @@ impl Node {
                 })
                 .await?;
         }
+        let (group, messages) = (request.group, response.redriven);
+        tracing::info!(group, messages, "redrove dead letters");
         Ok(response)
     }
 
@@ -148,6 +150,9 @@ impl Node {
                 Ok(count)
             })
             .await
+            .inspect(|messages| {
+                tracing::info!(group = request.group, messages, "purged dead letters")
+            })
     }
 
     /// Whether a group's present members read by offsets, if it has any.

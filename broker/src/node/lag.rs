@@ -1,18 +1,20 @@
-//! Counts a subscription's unfinished messages that match its filter.
+//! Counts a subscription's unfinished messages that match its filter, and finds the oldest.
 //!
 //! Without a filter that is arithmetic, and under tags the index has the counts. SQL needs the
 //! messages, so those are counted in blocks, which are remembered: a first answer says "at least",
-//! the count goes on in the background, and later answers read only what is new.
+//! the count goes on in the background, and later answers read only what is new. A backlog that has
+//! not changed since it was last counted is not looked at again.
 
 use std::{
     collections::BTreeMap,
+    hash::BuildHasher,
     ops::{ControlFlow, Range},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use apogee_proto::v1;
-use apogee_storage::{QueueId, Store, TopicId};
+use apogee_storage::{QueueId, Store, Timestamp, TopicId};
 use parking_lot::Mutex;
 
 use super::{Node, reads};
@@ -22,21 +24,23 @@ use crate::engine::{
     ledger::Subscription,
 };
 
+pub const HEADS_MAX: usize = 20;
 /// How long one step of a SQL count may read.
 const STEP: Duration = Duration::from_millis(50);
 /// A count of fewer messages is not worth remembering, unless they took a whole read.
 const BLOCK_MESSAGES_MIN: u64 = 1024;
 
 /// What a subscription had not finished at one moment.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Backlog {
     pub generation: Generation,
     pub topic: TopicId,
-    filter: Option<v1::Filter>,
+    pub filter: Option<v1::Filter>,
+    /// Only those with something unfinished.
     queues: Vec<QueueBacklog>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct QueueBacklog {
     queue: QueueId,
     unpassed: Vec<Range<u64>>,
@@ -44,55 +48,114 @@ struct QueueBacklog {
     behind: BTreeMap<OrderKey, u64>,
     passed: Offsets,
     low: u64,
+    end: u64,
 }
 
-/// Counted blocks of each generation: by queue and first offset, their end and their matches.
+#[derive(Clone, Debug, Default)]
+pub struct Lag {
+    pub count: u64,
+    /// The count is not finished.
+    pub at_least: bool,
+    /// The first unfinished message of the queues that have the oldest ones, oldest first.
+    pub heads: Arc<[(Timestamp, QueueId, u64)]>,
+}
+
+/// How much reading of messages the counts of one answer may cause.
+#[derive(Clone, Copy, Debug)]
+pub struct Effort {
+    reads_until: Instant,
+    /// What is left then goes on in the background.
+    goes_on: bool,
+}
+
+/// What is remembered of each generation that has had a backlog.
 #[derive(Debug, Default)]
-pub struct SqlCounts(Mutex<BTreeMap<Generation, Arc<Counted>>>);
+pub struct Lags(Mutex<BTreeMap<Generation, Arc<Counted>>>);
 
 #[derive(Debug, Default)]
 struct Counted {
-    blocks: Mutex<BTreeMap<(QueueId, u64), (u64, u64)>>,
+    /// By queue and first offset.
+    blocks: Mutex<BTreeMap<(QueueId, u64), Block>>,
+    /// The last finished count, and the fingerprint of its backlog.
+    last: Mutex<Option<(u64, Lag)>>,
     /// Held by the background count.
     running: Arc<tokio::sync::Mutex<()>>,
 }
 
-impl SqlCounts {
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    end: u64,
+    matches: Matches,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Matches {
+    count: u64,
+    first: Option<u64>,
+}
+
+impl Effort {
+    /// For someone who asked.
+    pub fn thorough() -> Self {
+        Self { reads_until: Instant::now() + STEP, goes_on: true }
+    }
+
+    /// For a sample that nobody may ever look at.
+    pub fn glance() -> Self {
+        Self { reads_until: Instant::now() + STEP / 10, goes_on: false }
+    }
+}
+
+impl Lags {
     pub fn forget_ended(&self, ledger: &Ledger) {
         self.0.lock().retain(|&generation, _| ledger.generation(generation).is_ok());
     }
 }
 
 impl Node {
-    /// The lag, and whether it is only a lower bound so far.
-    pub(super) async fn lag(&self, backlog: Backlog) -> Result<(u64, bool)> {
-        let filter = Filter::new(backlog.filter.as_ref())?;
-        let plain = *filter.test() == Test::Nothing
-            && backlog.queues.iter().all(|queue| queue.behind.is_empty());
-        let counted = match filter.test() {
-            Test::Message(_) => {
-                self.sql_counts.forget_ended(&self.log.ledger());
-                self.sql_counts.0.lock().entry(backlog.generation).or_default().clone()
+    /// The lag of each backlog. Those that need the index share one trip to the blocking pool.
+    pub(super) async fn lags(&self, backlogs: Vec<Backlog>, effort: Effort) -> Result<Vec<Lag>> {
+        let (mut lags, mut changed) = (vec![Lag::default(); backlogs.len()], Vec::new());
+        for (place, backlog) in backlogs.into_iter().enumerate() {
+            if backlog.queues.is_empty() {
+                continue;
             }
-            _ => Arc::default(),
-        };
-        let running = counted.running.clone();
-        let count = Arc::new(move |store: &Store| backlog.count(store, &filter, &counted));
-        let step = count.clone();
-        let (lag, unfinished) = self.log.read(plain, move |store| step(store)).await?;
-
-        if unfinished && let Ok(running) = running.try_lock_owned() {
-            let log = self.log.clone();
-            tokio::spawn(async move {
-                let step = || {
-                    let count = count.clone();
-                    log.read_cold(move |store| count(store))
-                };
-                while let Ok((_, true)) = step().await {}
-                drop(running);
-            });
+            let counted = self.lags.0.lock().entry(backlog.generation).or_default().clone();
+            let last = counted.last.lock().clone();
+            match last.filter(|last| last.0 == backlog.fingerprint()) {
+                Some((_, lag)) => lags[place] = lag,
+                None => changed.push((place, backlog, counted)),
+            }
         }
-        Ok((lag, unfinished))
+        if changed.is_empty() {
+            return Ok(lags);
+        }
+        let log = self.log.clone();
+        let job = move |store: &Store| {
+            for (place, backlog, counted) in changed {
+                lags[place] = backlog.count(store, &counted, effort.reads_until)?;
+                if lags[place].at_least
+                    && effort.goes_on
+                    && let Ok(running) = counted.running.clone().try_lock_owned()
+                {
+                    let (log, shared) = (log.clone(), Arc::new((backlog, counted)));
+                    tokio::spawn(async move {
+                        let step = || {
+                            let own = shared.clone();
+                            log.read_cold(move |store| {
+                                own.0.count(store, &own.1, Instant::now() + STEP)
+                            })
+                        };
+                        while !log.ended.is_cancelled()
+                            && step().await.is_ok_and(|lag| lag.at_least)
+                        {}
+                        drop(running);
+                    });
+                }
+            }
+            Ok(lags)
+        };
+        self.log.read_cold(job).await
     }
 }
 
@@ -112,41 +175,118 @@ impl Backlog {
                         progress.passed.clone()
                     },
                     low: bounds.low,
+                    end: bounds.end,
                 }
             });
-        let filter = subscription.filter().cloned();
+        let unfinished = |own: &QueueBacklog| !own.unpassed.is_empty() || !own.behind.is_empty();
         Self {
             generation: subscription.generation(),
             topic: subscription.topic,
-            filter,
-            queues: queues.collect(),
+            filter: subscription.filter().cloned(),
+            queues: queues.filter(unfinished).collect(),
         }
     }
 
-    fn count(&self, store: &Store, filter: &Filter, counted: &Counted) -> Result<(u64, bool)> {
-        let mut counter = Counter {
-            store,
-            topic: self.topic,
-            filter,
-            counted,
-            reads_until: Instant::now() + STEP,
-            unfinished: false,
-        };
-        let mut lag = 0;
+    /// Nothing of `queue` is unfinished from this offset on.
+    pub fn end(&self, queue: QueueId) -> u64 {
+        self.queue(queue).map_or(0, |backlog| backlog.end)
+    }
+
+    /// Up to `limit` unfinished messages of `queue` from `offset` on, as far as one read finds them.
+    pub fn unfinished_from(
+        &self,
+        store: &Store,
+        queue: QueueId,
+        offset: u64,
+        limit: usize,
+    ) -> Result<Vec<u64>> {
+        let Some(backlog) = self.queue(queue) else { return Ok(Vec::new()) };
+        let (filter, mut found) = (Filter::new(self.filter.as_ref())?, Vec::new());
+        reads::select(store, self.topic, queue, offset..backlog.end, &filter, |offsets, keys| {
+            let keys = keys.iter().copied().chain(std::iter::repeat(0));
+            let unfinished = offsets.zip(keys).filter(|&(offset, key)| {
+                backlog.is_unpassed(offset) || backlog.is_behind(offset, key)
+            });
+            found.extend(unfinished.take(limit - found.len()).map(|(offset, _)| offset));
+            if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        Ok(found)
+    }
+
+    fn queue(&self, queue: QueueId) -> Option<&QueueBacklog> {
+        self.queues.binary_search_by_key(&queue, |own| own.queue).ok().map(|at| &self.queues[at])
+    }
+
+    /// Within one generation, the same fingerprint means the same unfinished messages.
+    fn fingerprint(&self) -> u64 {
+        let parts = self
+            .queues
+            .iter()
+            .map(|own| (own.queue.0, &own.unpassed, &own.behind, own.low, own.end));
+        foldhash::quality::FixedState::default().hash_one(parts.collect::<Vec<_>>())
+    }
+
+    fn count(&self, store: &Store, counted: &Counted, reads_until: Instant) -> Result<Lag> {
+        let filter = &Filter::new(self.filter.as_ref())?;
+        let mut counter =
+            Counter { store, topic: self.topic, filter, counted, reads_until, unfinished: false };
+        let (mut count, mut heads) = (0, Vec::new());
         for backlog in &self.queues {
-            let redriven = matches!(QueueKind::of(backlog.queue), QueueKind::Redriven(_));
+            let queue = backlog.queue;
+            let redriven = matches!(QueueKind::of(queue), QueueKind::Redriven(_));
+            let mut matches = Matches::default();
             for offsets in backlog.unpassed.iter().cloned() {
-                lag += match filter.test() {
+                matches.add(match filter.test() {
                     Test::Tag(tags) if !redriven => {
-                        store.count(self.topic, backlog.queue, offsets, &|tag| tags.matches(tag))?
+                        let count = store
+                            .count(self.topic, queue, offsets.clone(), &|tag| tags.matches(tag))?;
+                        let wanted = count > 0 && matches.first.is_none();
+                        Matches {
+                            count,
+                            first: if wanted { counter.first(queue, offsets)? } else { None },
+                        }
                     }
-                    Test::Message(_) if !redriven => counter.count_sql(backlog.queue, offsets)?,
-                    _ => offsets.end - offsets.start,
-                };
+                    Test::Message(_) if !redriven => counter.count_sql(queue, offsets)?,
+                    _ => Matches::of(offsets),
+                });
             }
-            lag += counter.count_behind(backlog)?;
+            matches.add(counter.count_behind(backlog)?);
+            count += matches.count;
+            if let Some(offset) = matches.first {
+                heads.extend(
+                    store.time_of(self.topic, queue, offset)?.map(|time| (time, queue, offset)),
+                );
+            }
         }
-        Ok((lag, counter.unfinished))
+        heads.sort_unstable();
+        heads.truncate(HEADS_MAX);
+        let lag = Lag { count, at_least: counter.unfinished, heads: heads.into() };
+        *counted.last.lock() = (!lag.at_least).then(|| (self.fingerprint(), lag.clone()));
+        Ok(lag)
+    }
+}
+
+impl QueueBacklog {
+    fn is_unpassed(&self, offset: u64) -> bool {
+        let place = self.unpassed.partition_point(|offsets| offsets.end <= offset);
+        self.unpassed.get(place).is_some_and(|offsets| offsets.contains(&offset))
+    }
+
+    /// Whether the cursor passed this message, which has this key, without finishing it.
+    fn is_behind(&self, offset: u64, key: u64) -> bool {
+        let from = OrderKey::new(key).and_then(|key| self.behind.get(&key));
+        from.is_some_and(|&from| offset >= from) && self.passed.contains(offset)
+    }
+}
+
+impl Matches {
+    fn of(offsets: Range<u64>) -> Self {
+        Self { count: offsets.end - offsets.start, first: Some(offsets.start) }
+    }
+
+    fn add(&mut self, more: Self) {
+        self.count += more.count;
+        self.first = self.first.into_iter().chain(more.first).min();
     }
 }
 
@@ -160,69 +300,81 @@ struct Counter<'a> {
 }
 
 impl Counter<'_> {
-    fn count_sql(&mut self, queue: QueueId, offsets: Range<u64>) -> Result<u64> {
-        let (mut next, mut lag) = (offsets.start, 0);
+    /// The first match of a filter that the index can answer.
+    fn first(&self, queue: QueueId, offsets: Range<u64>) -> Result<Option<u64>> {
+        let mut first = None;
+        reads::select(self.store, self.topic, queue, offsets, self.filter, |found, _| {
+            first = Some(found.start);
+            ControlFlow::Break(())
+        })?;
+        Ok(first)
+    }
+
+    fn count_sql(&mut self, queue: QueueId, offsets: Range<u64>) -> Result<Matches> {
+        let (mut next, mut all) = (offsets.start, Matches::default());
         while next < offsets.end {
             let blocks = self.counted.blocks.lock();
             let block = blocks
                 .range((queue, next)..(queue, offsets.end))
                 .next()
-                .filter(|(_, block)| block.0 <= offsets.end);
-            let (start, (end, matches)) = block
-                .map_or((offsets.end, (offsets.end, 0)), |(&(_, start), &block)| (start, block));
+                .filter(|(_, block)| block.end <= offsets.end);
+            let none = (offsets.end, Block { end: offsets.end, matches: Matches::default() });
+            let (start, block) = block.map_or(none, |(&(_, start), &block)| (start, block));
             drop(blocks);
             // Small leftovers are not remembered, so they are counted whatever the time.
             if start > next
                 && (start - next < BLOCK_MESSAGES_MIN || Instant::now() < self.reads_until)
             {
-                let mut matches = 0;
-                let until = reads::select(
+                let mut matches = Matches::default();
+                let end = reads::select(
                     self.store,
                     self.topic,
                     queue,
                     next..start,
                     self.filter,
-                    |_, _| {
-                        matches += 1;
+                    |found, _| {
+                        matches.add(Matches::of(found));
                         ControlFlow::Continue(())
                     },
                 )?;
-                if until < start || until - next >= BLOCK_MESSAGES_MIN {
-                    self.counted.blocks.lock().insert((queue, next), (until, matches));
+                if end < start || end - next >= BLOCK_MESSAGES_MIN {
+                    self.counted.blocks.lock().insert((queue, next), Block { end, matches });
                 }
-                (next, lag) = (until, lag + matches);
+                all.add(matches);
+                next = end;
             } else {
                 self.unfinished |= start > next;
-                (next, lag) = (end, lag + matches);
+                all.add(block.matches);
+                next = block.end;
             }
         }
-        Ok(lag)
+        Ok(all)
     }
 
     /// Counts the passed messages of keys that are behind.
-    fn count_behind(&mut self, backlog: &QueueBacklog) -> Result<u64> {
-        let Some(&from) = backlog.behind.values().min() else {
-            return Ok(0);
-        };
-        let mut lag = 0;
+    fn count_behind(&mut self, backlog: &QueueBacklog) -> Result<Matches> {
+        let mut matches = Matches::default();
+        let Some(&from) = backlog.behind.values().min() else { return Ok(matches) };
         let mut next = from.max(backlog.low);
         while next < backlog.passed.end() {
+            let rest = next..backlog.passed.end();
             next = reads::select(
                 self.store,
                 self.topic,
                 backlog.queue,
-                next..backlog.passed.end(),
+                rest,
                 self.filter,
                 |offsets, keys| {
-                    let unfinished = |&(offset, &key): &(u64, &u64)| {
-                        let from = OrderKey::new(key).and_then(|key| backlog.behind.get(&key));
-                        from.is_some_and(|from| offset >= *from) && backlog.passed.contains(offset)
-                    };
-                    lag += offsets.zip(keys).filter(unfinished).count() as u64;
+                    let mut behind =
+                        offsets.zip(keys).filter(|&(offset, &key)| backlog.is_behind(offset, key));
+                    if let Some((first, _)) = behind.next() {
+                        matches
+                            .add(Matches { count: 1 + behind.count() as u64, first: Some(first) });
+                    }
                     ControlFlow::Continue(())
                 },
             )?;
         }
-        Ok(lag)
+        Ok(matches)
     }
 }

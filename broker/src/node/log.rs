@@ -16,6 +16,7 @@ use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
 use tokio_util::sync::CancellationToken;
 
+use super::meters::Meters;
 use crate::engine::{
     Error, Ledger, Result, Sequencer,
     clock::{Clock, Now},
@@ -33,11 +34,13 @@ const ENTRY_BYTES: usize = 512;
 pub struct Pending<T> {
     index: LogIndex,
     value: T,
+    /// For a send: when it arrived. Each `confirm` of it then counts towards the send latency.
+    pub sent_at: Option<Instant>,
 }
 
 impl<T> Pending<T> {
     pub fn map<U>(self, map: impl FnOnce(T) -> U) -> Pending<U> {
-        Pending { index: self.index, value: map(self.value) }
+        Pending { index: self.index, value: map(self.value), sent_at: self.sent_at }
     }
 
     /// The value, which no client may see before it is confirmed.
@@ -47,19 +50,20 @@ impl<T> Pending<T> {
 
     /// The value, for a use that shows nothing to a client, and what to wait for before one does.
     pub fn split(self) -> (T, Pending<()>) {
-        (self.value, Pending { index: self.index, value: () })
+        (self.value, Pending { index: self.index, value: (), sent_at: self.sent_at })
     }
 }
 
 impl Clone for Pending<()> {
     fn clone(&self) -> Self {
-        Self { index: self.index, value: () }
+        Self { index: self.index, value: (), sent_at: self.sent_at }
     }
 }
 
 #[derive(Debug)]
 pub struct Log {
     pub store: Arc<Store>,
+    pub meters: Meters,
     pub(super) inbox: Mutex<Inbox>,
     /// Signalled when the inbox has entries or is closed.
     pub(super) inbox_filled: Condvar,
@@ -125,6 +129,7 @@ impl Log {
     ) -> Self {
         Self {
             store,
+            meters: Meters::default(),
             inbox: Mutex::new(Inbox { sequencer, cost_bytes: 0, closed: None }),
             inbox_filled: Condvar::new(),
             sending_alone: AtomicBool::new(false),
@@ -199,7 +204,7 @@ impl Log {
                 self.inbox_filled.notify_one();
             }
         }
-        result.map(|value| Pending { index, value })
+        result.map(|value| Pending { index, value, sent_at: None })
     }
 
     pub async fn accepted<T>(&self, pending: Pending<T>) -> Result<T> {
@@ -222,7 +227,7 @@ impl Log {
     /// Waits until everything that was confirmed is visible. With sync flush it already is.
     pub async fn catch_up(&self) -> Result<()> {
         let index = self.marks.borrow().accepted;
-        self.applied(Pending { index, value: () }).await
+        self.applied(Pending { index, value: (), sent_at: None }).await
     }
 
     pub async fn failed(&self) -> Error {

@@ -9,6 +9,7 @@ mod dead_letters;
 mod dispatch;
 mod lag;
 mod log;
+pub mod meters;
 mod pull;
 mod pulling;
 mod queues;
@@ -16,9 +17,13 @@ mod reads;
 mod retries;
 mod search;
 mod send;
+mod show;
 mod singly;
+mod status;
 mod timers;
 mod transactions;
+mod trends;
+mod unacked;
 mod writer;
 
 use std::sync::Arc;
@@ -33,10 +38,11 @@ pub use pulling::GroupQueue;
 pub use queues::{PullTerms, QueueState, Sought};
 pub use send::Repeats;
 pub use singly::{Attendee, Settlement};
+pub use status::Survey;
 use tokio_util::sync::CancellationToken;
 pub use transactions::Checker;
 
-use self::{dispatch::Dispatches, lag::SqlCounts, log::Log, timers::Timers, writer::Threads};
+use self::{dispatch::Dispatches, lag::Lags, log::Log, timers::Timers, writer::Threads};
 use crate::engine::{Error, Result, Settings, limits::BATCH_MESSAGES_MAX};
 
 #[derive(Debug)]
@@ -48,7 +54,8 @@ pub struct Node {
     dispatches: Arc<Dispatches>,
     pulling: parking_lot::Mutex<pulling::Pulling>,
     timers: Arc<Timers>,
-    sql_counts: Arc<SqlCounts>,
+    lags: Lags,
+    trends: trends::Trends,
     stopping: CancellationToken,
 }
 
@@ -65,7 +72,8 @@ impl Node {
             dispatches: Arc::default(),
             pulling: pulling::Pulling::new(log.now().instant).into(),
             timers: Timers::start(log.clone()),
-            sql_counts: Arc::default(),
+            lags: Lags::default(),
+            trends: Default::default(),
             stopping: CancellationToken::new(),
             threads: Some(threads).into(),
             settings,
@@ -90,7 +98,10 @@ impl Node {
 
     /// Waits until what `pending` did may be confirmed to the client.
     pub async fn confirm<T>(&self, pending: Pending<T>) -> Result<T> {
-        self.log.accepted(pending).await
+        let sent_at = pending.sent_at;
+        let value = self.log.accepted(pending).await?;
+        sent_at.inspect(|sent_at| self.log.meters.sends.observe(sent_at.elapsed()));
+        Ok(value)
     }
 
     /// Resolves when the log can no longer be written, which is the end of this node.

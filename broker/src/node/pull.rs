@@ -224,7 +224,11 @@ impl Node {
             let expected =
                 Some(Generation(request.generation)).filter(|generation| generation.0 != 0);
             self.log.sequence(|sequencer| {
-                sequencer.commit(name, expected, &filter, request.cursors.clone())
+                let offsets = request.cursors.iter().map(|cursor| (cursor.queue, cursor.offset));
+                let count = self.log.meters.gauge_commit(sequencer.ledger(), name, offsets);
+                sequencer
+                    .commit(name, expected, &filter, request.cursors.clone())
+                    .inspect(|_| count())
             })?
         };
         self.confirm(committed).await

@@ -169,7 +169,11 @@ impl Node {
             let filter = pulling.rosters.filter(group, topic);
             let offsets = queues.iter().map(|(&queue, &offset)| (queue, offset));
             let logged = self.end_acks(&mut registry, name).and_then(|()| {
-                self.log.sequence(|sequencer| sequencer.follow(name, filter, offsets))
+                self.log.sequence(|sequencer| {
+                    let count =
+                        self.log.meters.gauge_commit(sequencer.ledger(), name, offsets.clone());
+                    sequencer.follow(name, filter, offsets).inspect(|()| count())
+                })
             });
             logged.err().map(|error| (group.into(), topic.into(), error))
         });

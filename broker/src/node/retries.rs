@@ -9,6 +9,7 @@ use crate::engine::{
     Error, GroupId, Result,
     excerpt::Single,
     intake::{self, Terms},
+    ledger::SubscriptionName,
     limits::RETRY_PREFIX,
     record::GroupSpec,
     retry::{Fate, SendBack, Wish},
@@ -69,6 +70,8 @@ impl Node {
         request: &SendBack,
     ) -> Result<v1::Placement> {
         let group = self.log.sequence(|sequencer| sequencer.ensure_group(&request.group).cloned());
+        let name = SubscriptionName { group: &request.group, topic: &stored.topic, member: "" };
+        let failing = self.log.peek(|ledger| Some(ledger.find_subscription(name)?.id));
         let fate = request.fate(stored, &group?.split().0, &self.settings);
         let (runs, delay_ms) = match &fate {
             Fate::Retry { runs, delay_ms } => (runs, Some(*delay_ms)),
@@ -90,6 +93,8 @@ impl Node {
                 count: 1,
             })
         });
-        self.confirm(pending?).await
+        let placement = self.confirm(pending?).await?;
+        failing.inspect(|&id| self.log.meters.tally(id).failed.add(1));
+        Ok(placement)
     }
 }

@@ -1,5 +1,7 @@
 //! A send, from its bytes to its place in the log.
 
+use std::time::Instant;
+
 use apogee_proto::v1;
 
 use super::{Node, Pending};
@@ -23,7 +25,7 @@ pub enum Repeats {
 impl Node {
     /// Checks and sequences a send. Sends are stored in the order in which this returns.
     pub async fn send(&self, request: v1::SendRequest) -> Result<Pending<v1::SendResponse>> {
-        self.sequence_send(request, None).await
+        self.metered_send(request, None).await
     }
 
     /// As [`Self::send`], for clients that number no requests.
@@ -32,7 +34,21 @@ impl Node {
         request: v1::SendRequest,
         repeats: Repeats,
     ) -> Result<Pending<v1::SendResponse>> {
-        self.sequence_send(request, Some(repeats)).await
+        self.metered_send(request, Some(repeats)).await
+    }
+
+    async fn metered_send(
+        &self,
+        request: v1::SendRequest,
+        repeats: Option<Repeats>,
+    ) -> Result<Pending<v1::SendResponse>> {
+        let (meters, arrived, bytes) = (self.meters(), Instant::now(), request.batch.len());
+        let sent = self.sequence_send(request, repeats).await;
+        let mut pending = sent.inspect_err(|error| meters.count_refusal(error))?;
+        meters.sent.add(pending.peek().placements.iter().map(|own| u64::from(own.count)).sum());
+        meters.sent_bytes.add(bytes as u64);
+        pending.sent_at = Some(arrived);
+        Ok(pending)
     }
 
     async fn sequence_send(

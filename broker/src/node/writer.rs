@@ -114,7 +114,9 @@ impl Pipeline {
         let (lone, began) = (is_lone(entries.len(), cost_bytes), Instant::now());
         self.writer.append(entries)?;
         let flushed = self.committer.flusher.flush()?;
-        let quick = lone && began.elapsed() < QUICK_SYNC;
+        let took = began.elapsed();
+        log.meters.syncs.observe(took);
+        let quick = lone && took < QUICK_SYNC;
         self.quick_groups = if quick { self.quick_groups.saturating_add(1) } else { 0 };
         log.sending_alone.store(self.quick_groups >= QUICK_GROUPS_MIN, Ordering::Relaxed);
         self.committer.apply(flushed, cost_bytes);
@@ -264,7 +266,11 @@ impl Committer {
 
     /// Returns whether there was anything to commit.
     fn commit(&mut self, cost_bytes: usize) -> Stored<bool> {
+        let began = Instant::now();
         let flushed = self.flusher.flush()?;
+        if !flushed.entries().is_empty() {
+            self.log.meters.syncs.observe(began.elapsed());
+        }
         Ok(self.apply(flushed, cost_bytes))
     }
 

@@ -181,7 +181,9 @@ impl Sends {
     pub async fn confirmed(&self) {
         if let Some((pending, _)) = self.line.front() {
             // `confirm` reports a failure.
-            let _ = self.session.node().confirm(pending.clone()).await;
+            let mut untimed = pending.clone();
+            untimed.sent_at = None;
+            let _ = self.session.node().confirm(untimed).await;
         }
     }
 

@@ -5,6 +5,7 @@
 //! so sockets that stay silent cannot shut out a client that speaks.
 
 mod certificate;
+mod counts;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -40,6 +41,7 @@ pub enum Protocol {
 #[derive(Debug)]
 pub struct Listener {
     socket: TcpListener,
+    protocol: Protocol,
     tls: Arc<ServerConfig>,
     greetings: JoinSet<(u64, io::Result<Stream>)>,
     /// The same tasks, by the order of their arrival.
@@ -64,6 +66,7 @@ impl Listener {
         };
         Self {
             socket,
+            protocol,
             tls: tls.into(),
             greetings: JoinSet::new(),
             waiting: BTreeMap::new(),
@@ -86,7 +89,10 @@ impl Listener {
                     let Ok((arrival, greeted)) = greeted else { continue };
                     self.waiting.remove(&arrival);
                     match greeted {
-                        Ok(stream) => return stream,
+                        Ok(mut stream) => {
+                            stream.presence = Some(counts::Presence::new(self.protocol));
+                            return stream;
+                        }
                         Err(error) => tracing::debug!("a connection ended unused: {error}"),
                     }
                 }
@@ -139,19 +145,4 @@ async fn greet(socket: TcpStream, peer: SocketAddr, tls: Arc<ServerConfig>) -> i
     // Boxed, so that a silent connection does not pay for the state of a handshake.
     let handshake = Box::pin(timeout(HANDSHAKE_TIME_MAX, TlsAcceptor::from(tls).accept(socket)));
     Ok(Stream::tls(handshake.await??, peer, local))
-}
-
-impl axum::serve::Listener for Listener {
-    type Io = Stream;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Stream, SocketAddr) {
-        let stream = Self::accept(self).await;
-        let peer = stream.ends().peer;
-        (stream, peer)
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        Self::local_addr(self)
-    }
 }

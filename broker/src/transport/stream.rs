@@ -13,10 +13,9 @@ use tokio::{
 };
 use tokio_rustls::server::TlsStream;
 
-use super::Listener;
+use super::counts::Presence;
 
-/// What is known of a connection. A gRPC request carries it as an extension, and an HTTP request
-/// as `ConnectInfo<Ends>`.
+/// What is known of a connection. A gRPC or HTTP request carries it as an extension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ends {
     pub peer: SocketAddr,
@@ -26,7 +25,7 @@ pub struct Ends {
 
 impl Ends {
     /// # Panics
-    /// If `request` did not come through a [`Listener`].
+    /// If `request` did not come through a [`super::Listener`].
     pub fn of<T>(request: &tonic::Request<T>) -> Self {
         *request.extensions().get().expect("every connection comes from a listener")
     }
@@ -43,6 +42,7 @@ impl Ends {
 pub struct Stream {
     io: Io,
     ends: Ends,
+    pub(super) presence: Option<Presence>,
 }
 
 #[derive(Debug)]
@@ -53,11 +53,11 @@ enum Io {
 
 impl Stream {
     pub(super) fn plain(socket: TcpStream, peer: SocketAddr, local: SocketAddr) -> Self {
-        Self { io: Io::Plain(socket), ends: Ends::new(peer, local, false) }
+        Self { io: Io::Plain(socket), ends: Ends::new(peer, local, false), presence: None }
     }
 
     pub(super) fn tls(tls: TlsStream<TcpStream>, peer: SocketAddr, local: SocketAddr) -> Self {
-        Self { io: Io::Tls(tls.into()), ends: Ends::new(peer, local, true) }
+        Self { io: Io::Tls(tls.into()), ends: Ends::new(peer, local, true), presence: None }
     }
 
     pub fn ends(&self) -> Ends {
@@ -124,11 +124,5 @@ impl tonic::transport::server::Connected for Stream {
 
     fn connect_info(&self) -> Ends {
         self.ends
-    }
-}
-
-impl axum::extract::connect_info::Connected<axum::serve::IncomingStream<'_, Listener>> for Ends {
-    fn connect_info(incoming: axum::serve::IncomingStream<'_, Listener>) -> Self {
-        incoming.io().ends
     }
 }

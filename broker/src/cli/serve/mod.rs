@@ -4,6 +4,7 @@
 
 mod limits;
 mod listeners;
+mod monitoring;
 mod security;
 mod storage;
 
@@ -18,8 +19,7 @@ use apogee_broker::{
 };
 use apogee_storage::FileDisk;
 
-pub use self::listeners::{Listening, listening};
-use super::{monitoring, signals};
+use super::signals;
 
 /// Threads for cold reads and SQL scans.
 const READ_THREADS_MAX: usize = 8;
@@ -43,8 +43,8 @@ pub struct Args {
     security: security::Flags,
     #[command(flatten)]
     limits: limits::Flags,
-    #[command(flatten, next_help_heading = "Monitoring")]
-    monitoring: monitoring::Args,
+    #[command(flatten)]
+    monitoring: monitoring::Flags,
     /// Threads that serve connections [default: one less than the cores]
     #[arg(long, value_name = "N", help_heading = None)]
     threads: Option<std::num::NonZeroUsize>,
@@ -52,8 +52,12 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        let log = self.monitoring.start_logging();
+        self.start().map_err(|error| log.report(error))
+    }
+
+    fn start(self) -> Result<()> {
         self.listeners.check(self.monitoring.http)?;
-        self.monitoring.start_logging();
         // One core is left to the writer, as each hop between threads costs as much as a request.
         let spare_cores =
             || std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1));
@@ -104,7 +108,7 @@ impl Args {
             let address = listener.local_addr()?;
             ready += &format!(" http={address}");
             tracing::info!(%address, "serving the console and metrics");
-            tokio::spawn(http::serve(node.clone(), listener));
+            tokio::spawn(http::serve(node.clone(), listener, self.monitoring.options()));
         }
         let classic = classic.map(|listener| {
             tokio::spawn(remoting::serve(node.clone(), listener, self.listeners.advertise.clone()))

@@ -73,7 +73,16 @@ impl Dispatcher {
                     .edit(queue, now, |lane, context| apply(lane, &mut Hold::default(), context)),
             }
         }
+        let acks =
+            |own: &v1::Answer| u64::from(own.count) * u64::from(own.outcome() == Outcome::Ack);
+        let refused: u64 = refusals.iter().map(|&(place, _)| acks(&answers[place as usize])).sum();
+        self.acked += answers.iter().map(acks).sum::<u64>() - refused;
         refusals
+    }
+
+    /// How many messages were acked since the last call.
+    pub fn take_acked(&mut self) -> u64 {
+        std::mem::take(&mut self.acked)
     }
 
     /// Makes a lease last `duration` from now.

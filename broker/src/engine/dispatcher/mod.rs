@@ -158,6 +158,8 @@ pub struct Dispatcher {
     /// When a member's stream last broke with messages out, if that was not long ago.
     last_break: Option<Instant>,
     events: Vec<Event>,
+    /// Messages acked since [`Self::take_acked`].
+    acked: u64,
 }
 
 impl Dispatcher {
@@ -178,6 +180,7 @@ impl Dispatcher {
             called_floor: 0,
             last_break: None,
             events: Vec::new(),
+            acked: 0,
         };
         dispatcher.inherit_leases(subscription, now);
         dispatcher

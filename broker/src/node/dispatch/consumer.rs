@@ -90,7 +90,9 @@ impl Consumer {
         let loaded = log.read(recent, job).await?;
         let (deliveries, holds) = self.dispatch.with_state(|state, now| {
             let start = |(lease, excerpt)| state.dispatcher.loaded(lease, excerpt, now);
-            let deliveries = loaded.into_iter().filter_map(start).collect();
+            let deliveries: Vec<_> = loaded.into_iter().filter_map(start).collect();
+            let runs = deliveries.iter().flat_map(|delivery| &delivery.runs);
+            self.dispatch.tally.delivered.add(runs.map(|run| u64::from(run.count)).sum());
             // An ordered lease that outlives its call is logged before anyone holds it.
             let holds = self.terms.detached && state.dispatcher.has_proposal();
             Ok((

@@ -20,13 +20,17 @@ pub use consumer::Consumer;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use super::log::{Log, Pending};
+use super::{
+    log::{Log, Pending},
+    meters::Tally,
+};
 use crate::engine::{
     Dispatcher, Error, Generation, Ledger, Result,
     clock::Now,
     dispatcher::{Burial, Identity, MemberId, Scan},
     filter::Filter,
     ledger::SubscriptionName,
+    record::EventKind,
 };
 
 /// How long a caller of unary receives counts as a member after each call, and how long an idle
@@ -54,6 +58,7 @@ pub struct Dispatch {
     /// The group, the topic and the broadcast member.
     names: [String; 3],
     filter: Arc<Filter>,
+    tally: Arc<Tally>,
     /// What was sequenced before it started.
     basis: Pending<()>,
     state: Mutex<State>,
@@ -114,9 +119,10 @@ impl Registry<'_> {
                 subscription.topic,
                 names.map(Clone::clone),
                 subscription.filter().cloned(),
+                log.meters.tally(subscription.id),
             ))
         });
-        let ((dispatcher, topic, names, filter), basis) = found?.split();
+        let ((dispatcher, topic, names, filter, tally), basis) = found?.split();
         let state = State {
             dispatcher,
             bells: BTreeMap::new(),
@@ -131,6 +137,7 @@ impl Registry<'_> {
             topic,
             names,
             filter: Arc::new(Filter::new(filter.as_ref())?),
+            tally,
             basis,
             state: Mutex::new(state),
             chores: Notify::new(),
@@ -260,6 +267,9 @@ impl Dispatch {
     fn propose(&self, state: &mut State, letters: Vec<Run>, now: Now) -> Result<Pending<()>> {
         state.unlogged_since = None;
         let proposal = state.dispatcher.take_proposal(now);
+        let failures = proposal.events.iter().filter(|event| event.kind() == EventKind::Failed);
+        self.tally.failed.add(failures.count() as u64);
+        self.tally.acked.add(state.dispatcher.take_acked());
         self.log.sequence(|sequencer| sequencer.advance(self.generation, proposal, letters))
     }
 

@@ -1,0 +1,198 @@
+// The frame around the pages: navigation, signing in, and keeping what is shown fresh.
+
+import { call, ifAllowed, Refusal, signIn, signOut, user } from "./api.js";
+import { describe, field, submitted } from "./dialogs.js";
+import { button, h, href, patch } from "./dom.js";
+import { count, duration, setClock, time } from "./format.js";
+import { groupPage } from "./pages/group.js";
+import { timersPage, transactionsPage } from "./pages/held.js";
+import { letterGroupsPage, lettersPage } from "./pages/letters.js";
+import { groupsPage, topicsPage } from "./pages/lists.js";
+import { overviewPage } from "./pages/overview.js";
+import { searchPage } from "./pages/search.js";
+import { topicPage } from "./pages/topic.js";
+
+/** @import { Child } from "./dom.js" */
+/** @typedef {{name: string, query: URLSearchParams, status: Promise<BrokerStatus | null>}} Route */
+/** @typedef {(route: Route) => Promise<() => Child>} Page Loads its data, and returns what draws it */
+
+/**
+ * @typedef {object} Section
+ * @property {string} label
+ * @property {Page} page
+ * @property {Page} [item] For an address with a name after the section's
+ * @property {(status: BrokerStatus) => Long} [total]
+ */
+
+/** @type {[string, Section][]} */
+const SECTIONS = [
+  ["", { label: "Overview", page: overviewPage }],
+  ["topics", { label: "Topics", page: topicsPage, item: topicPage, total: (own) => own.topics }],
+  ["groups", { label: "Groups", page: groupsPage, item: groupPage, total: (own) => own.groups }],
+  ["messages", { label: "Messages", page: searchPage }],
+  ["letters", { label: "Dead letters", page: letterGroupsPage, item: lettersPage }],
+  ["timers", { label: "Timers", page: timersPage, total: (own) => own.pendingTimers }],
+  [
+    "transactions",
+    { label: "Transactions", page: transactionsPage, total: (own) => own.openTransactions },
+  ],
+];
+/** These load whole messages, so they do it only when asked. */
+const STILL = [searchPage, lettersPage];
+
+const REFRESH_MS = 2000;
+/** A load is followed by a rest this many times as long, so that a large broker is asked less often. */
+const REST_FACTOR = 40;
+const REST_MAX_MS = 20_000;
+
+const state = {
+  /** @type {(() => Child) | undefined} */
+  view: undefined,
+  /** @type {BrokerStatus | null} */
+  status: null,
+  /** @type {unknown} */
+  failure: undefined,
+  loadedAtMs: 0,
+  paused: false,
+  /** Rises with each load, so that a late answer to an earlier one is dropped. */
+  turn: 0,
+  timer: 0,
+};
+
+function locate() {
+  const url = new URL(`page:${location.hash.slice(1) || "/"}`);
+  const [, key = "", name = ""] = url.pathname.split("/");
+  const section = SECTIONS.find(([own]) => own === key)?.[1];
+  // A name typed by hand may hold a bare `%`, which this keeps.
+  const decoded = name.replace(/%(25|7C)/gi, decodeURIComponent);
+  return { key, section, name: decoded, page: name ? section?.item : section?.page, url };
+}
+
+async function load() {
+  clearTimeout(state.timer);
+  const [turn, beganMs] = [++state.turn, performance.now()];
+  const { name, page, url } = locate();
+  const status = ifAllowed(call("Admin/GetStatus")).then((status) => {
+    if (status) setClock(status.nowMs);
+    return status;
+  });
+  const loading = page?.({ name, query: url.searchParams, status });
+  const [own, view] = await Promise.allSettled([
+    status,
+    loading ?? Promise.reject("There is no such page"),
+  ]);
+  if (turn !== state.turn) return;
+
+  state.failure = view.status === "rejected" ? view.reason : undefined;
+  if (own.status === "fulfilled") state.status = own.value;
+  else state.failure = own.reason;
+  if (!state.failure && view.status === "fulfilled") {
+    Object.assign(state, { view: view.value, loadedAtMs: Date.now() });
+  } else if (!isAway()) state.view = undefined;
+  draw();
+
+  if (page && !needsSignIn() && (isAway() || !STILL.includes(page))) {
+    const restMs = Math.min((performance.now() - beganMs) * REST_FACTOR, REST_MAX_MS);
+    state.timer = setTimeout(refresh, Math.max(restMs, REFRESH_MS));
+  }
+}
+
+function refresh() {
+  if (state.paused || document.hidden) state.timer = setTimeout(refresh, REFRESH_MS / 4);
+  else load();
+}
+
+/** @param {number[]} statuses */
+const failedWith = (...statuses) =>
+  state.failure instanceof Refusal && statuses.includes(state.failure.status);
+const needsSignIn = () => failedWith(401) || (failedWith(429) && Boolean(user()));
+const isAway = () => failedWith(0, 502, 503, 504);
+
+function draw() {
+  const [side, main] = [document.getElementById("side"), document.getElementById("page")];
+  if (!side || !main) return;
+  const { key, section, name } = locate();
+  document.title = [name, section?.label, `Apogee ${location.host}`].filter(Boolean).join(" · ");
+  document.body.classList.toggle("signing-in", needsSignIn());
+  patch(side, sidebar(key));
+  const stale = state.view && ` This is how things stood at ${time(state.loadedAtMs).slice(11)}.`;
+  const failure = state.failure ? [describe(state.failure), stale] : undefined;
+  const content = [h("p.banner.bad", { role: "alert" }, failure), state.view?.()];
+  patch(main, needsSignIn() ? signInForm() : content);
+}
+
+/** @param {string} current */
+function sidebar(current) {
+  const { status, paused } = state;
+  const links = SECTIONS.map(([key, { label, total }]) =>
+    h(
+      "a",
+      { href: href([key]), "aria-current": key === current && "page" },
+      label,
+      status && total && Number(total(status)) > 0 && h("small", {}, count(total(status))),
+    ),
+  );
+  const pause = () => {
+    state.paused = !paused;
+    draw();
+  };
+  const leave = () => {
+    signOut();
+    location.reload();
+  };
+  const [tone, liveness] = isAway()
+    ? ["red", "No answer"]
+    : paused
+      ? ["amber", "Paused"]
+      : ["green", "Live"];
+  return [
+    h("a.brand", { href: href([]) }, h("img", { src: "icon.svg", alt: "" }), "Apogee"),
+    h("nav", {}, links),
+    h(
+      "footer",
+      {},
+      h("div", {}, h(`span.key.${tone}`, {}, liveness), button(paused ? "Resume" : "Pause", pause)),
+      user() && h("div", {}, h("span", {}, user()), button("Sign out", leave)),
+      status && h("small", {}, `Version ${status.version}, up ${duration(status.uptimeMs)}`),
+    ),
+  ];
+}
+
+function signInForm() {
+  /** @param {Event} event */
+  const onsubmit = (event) => {
+    const value = submitted(event);
+    signIn(value("user").trim(), value("secret").trim());
+    navigate();
+  };
+  return h(
+    "form.card.sign-in",
+    { onsubmit },
+    h("h1.brand", {}, h("img", { src: "icon.svg", alt: "" }), "Sign in to Apogee"),
+    field("User", "user", {
+      autocomplete: "username",
+      required: true,
+      autofocus: true,
+      value: user(),
+    }),
+    field("Secret", "secret", {
+      type: "password",
+      autocomplete: "current-password",
+      required: true,
+    }),
+    h("p.failure", { role: "alert" }, user() && describe(state.failure)),
+    h("button.primary", { type: "submit" }, "Sign in"),
+  );
+}
+
+function navigate() {
+  Object.assign(state, { view: undefined, failure: undefined });
+  document.getElementById("page")?.replaceChildren();
+  draw();
+  load();
+}
+
+addEventListener("hashchange", navigate);
+addEventListener("reload", load);
+addEventListener("redraw", draw);
+navigate();
