@@ -2,3 +2,4 @@
 
 mod java;
 mod mqadmin;
+mod wire;

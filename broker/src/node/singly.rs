@@ -103,6 +103,7 @@ impl Node {
         }
         if !dispatch.with(|dispatcher, _| dispatcher.holds(ticket))? {
             Box::pin(dispatch.catch_up()).await?;
+            Box::pin(dispatch.prepare_for(&[answer(ticket, Outcome::Ack, None)])).await?;
             let Ticket { lease, queue, offset, .. } = ticket;
             let ack = v1::Answer {
                 lease: lease.0,
@@ -118,10 +119,10 @@ impl Node {
             let mut burial = None;
             match (tenure, settlement) {
                 (Tenure::Held | Tenure::Interrupted, Settlement::Ack) => {
-                    answer(dispatcher, ticket, Outcome::Ack, None, now)?
+                    apply(dispatcher, answer(ticket, Outcome::Ack, None), now)?
                 }
                 (Tenure::Held, Settlement::Nack(delay)) => {
-                    answer(dispatcher, ticket, Outcome::Nack, delay, now)?
+                    apply(dispatcher, answer(ticket, Outcome::Nack, delay), now)?
                 }
                 (Tenure::Held, Settlement::Extend(duration)) => {
                     limits::check_lease(duration.as_millis() as u64)?;
@@ -159,19 +160,20 @@ impl Node {
 }
 
 fn answer(
-    dispatcher: &mut Dispatcher,
     Ticket { lease, queue, offset, .. }: Ticket,
     outcome: Outcome,
     delay: Option<Duration>,
-    now: Now,
-) -> Result<()> {
-    let answer = v1::Answer {
+) -> v1::Answer {
+    v1::Answer {
         lease: lease.0,
         queue: queue.0,
         offset,
         count: 1,
         outcome: outcome.into(),
         delay_ms: delay.map(|delay| delay.as_millis() as u64),
-    };
+    }
+}
+
+fn apply(dispatcher: &mut Dispatcher, answer: v1::Answer, now: Now) -> Result<()> {
     dispatcher.answer(&[answer], now).pop().map_or(Ok(()), |(_, error)| Err(error))
 }
