@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use crate::{FORMAT_VERSION, LogIndex, QueueId, TopicId};
 
-const RESTORE: &str = "restore the data folder from a backup or a replica";
+const RESTORE: &str = "bring back a backup with `apogee store restore`, or save what is left \
+                       with `apogee store salvage`";
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
@@ -22,6 +23,35 @@ pub enum StoreError {
     )]
     ForeignFolder { folder: PathBuf, example: String },
 
+    #[error(
+        "{folder} is a backup, which a broker would change; \
+         copy it to a data folder with `apogee store restore`"
+    )]
+    IsBackup { folder: PathBuf },
+
+    #[error("{folder} holds no store; name a broker's data folder, or a backup")]
+    NoStore { folder: PathBuf },
+
+    #[error("{folder} holds no backup; name a folder that `apogee store backup` wrote")]
+    NoBackup { folder: PathBuf },
+
+    #[error(
+        "{folder} holds a backup, a restore or a salvage that did not finish; repeat that command"
+    )]
+    UnfinishedCopy { folder: PathBuf },
+
+    #[error("{folder} holds {holds}, which would be lost; choose an empty or new folder")]
+    Occupied { folder: PathBuf, holds: &'static str },
+
+    #[error(
+        "the copy of {name} is damaged at byte {position}: {problem}; \
+         if that happens again, check the original with `apogee store verify`"
+    )]
+    DamagedCopy { name: String, position: u64, problem: &'static str },
+
+    #[error("the snapshot cannot be copied: {problem}; use one release of Apogee on both sides")]
+    BadSnapshot { problem: &'static str },
+
     #[error("cannot {action} {file}: {cause}; check the path, its permissions and the disk")]
     Io { action: &'static str, file: PathBuf, cause: Arc<io::Error> },
 
@@ -34,7 +64,10 @@ pub enum StoreError {
     #[error("{file} is missing; put it back, or {RESTORE}")]
     Missing { file: PathBuf },
 
-    #[error("{file} is damaged at byte {position}: {problem}; check the disk, and {RESTORE}")]
+    #[error(
+        "{file} is damaged at byte {position}: {problem}; check the disk, \
+         list the damage with `apogee store verify`, then {RESTORE}"
+    )]
     Damaged { file: PathBuf, position: u64, problem: &'static str },
 
     #[error(

@@ -15,6 +15,10 @@ pub(crate) const MANIFEST: &str = "manifest";
 pub(crate) const SEGMENT: &str = ".log";
 pub(crate) const INDEX: &str = ".index";
 pub(crate) const CHECKPOINT: &str = ".checkpoint";
+/// The catalog of a snapshot whose files are all there, and are being put in their places.
+pub(crate) const INSTALL: &str = "install";
+/// Lies in a folder until a salvage into it has finished.
+pub(crate) const SALVAGING: &str = ".salvaging";
 const UNFINISHED: &str = ".tmp";
 
 /// Whether `name` is numbers and dashes followed by `ending`. No other name is ever removed.
@@ -29,7 +33,12 @@ pub(crate) fn is_ours(name: &str) -> bool {
 }
 
 pub(crate) fn is_unfinished(name: &str) -> bool {
-    name.strip_suffix(UNFINISHED).is_some_and(is_ours)
+    name.strip_suffix(UNFINISHED).is_some_and(|stem| is_ours(stem) || stem == INSTALL)
+}
+
+/// Whether a folder that holds `name` still counts as empty.
+pub(crate) fn is_harmless(name: &str) -> bool {
+    name.starts_with('.') || name == "lost+found"
 }
 
 #[derive(Clone, Debug)]
@@ -120,13 +129,17 @@ impl Folder {
         }
     }
 
+    /// Replaces any file called `to`.
+    pub fn rename(&self, from: &str, to: &str) -> Result<()> {
+        self.disk.rename(from, to).map_err(|cause| self.explain("replace", to, 0, cause))
+    }
+
     /// Writes a file so that `name` never holds part of it. The name itself is not yet synced.
     pub fn replace(&self, name: &str, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
         let unfinished = format!("{name}{UNFINISHED}");
         let file = self.create(&unfinished)?;
-        let result = fill(&file).and_then(|()| file.sync()).and_then(|()| {
-            self.disk.rename(&unfinished, name).map_err(|why| self.explain("replace", name, 0, why))
-        });
+        let result =
+            fill(&file).and_then(|()| file.sync()).and_then(|()| self.rename(&unfinished, name));
         if result.is_err() {
             // The first error is the one to report, and the next start removes what is left.
             let _ = self.remove(&unfinished);

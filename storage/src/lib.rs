@@ -13,6 +13,7 @@ compile_error!("records are stored in their little-endian memory layout");
 mod buffer;
 mod checkpoint;
 mod cleaner;
+mod damage;
 mod disk;
 mod document;
 mod entry;
@@ -24,11 +25,13 @@ mod log;
 mod options;
 mod outline;
 mod recovery;
+mod snapshot;
 mod space;
 mod store;
 
 pub use checkpoint::Cut;
 pub use cleaner::{Claim, Cleaned, Cleaner, Keep, Pace, Pins, Step};
+pub use damage::{Finding, LostStretch, Salvaged, Salvager, Verified, salvage, verify};
 #[cfg(feature = "faulty")]
 pub use disk::faulty::{FaultyDisk, Stall};
 pub use disk::{Access, Disk, DiskFile, FileDisk, Mapping};
@@ -40,6 +43,7 @@ pub use log::{Flushed, Flusher, Usage, Writer};
 pub use options::{FlushMode, Options};
 pub use outline::Outline;
 pub use recovery::{Opened, Replay, open};
+pub use snapshot::{Purpose, Receiver, Snapshot, Summary, Wanted, open_to_inspect};
 pub use space::Room;
 pub use store::Store;
 

@@ -24,13 +24,15 @@ use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::cleaner::Cleaning;
 use crate::document::Document;
 use crate::error::Result;
-use crate::folder::{CHECKPOINT, Folder, MANIFEST, SEGMENT, is_kind, is_ours, is_unfinished};
+use crate::folder::{
+    CHECKPOINT, Folder, MANIFEST, SEGMENT, is_harmless, is_kind, is_ours, is_unfinished,
+};
 use crate::index::Index;
 use crate::log::manifest::{Listing, Manifest, SharedManifest};
 use crate::log::segment::{Chain, FRAMES_START, Segment};
 use crate::log::walk::{BAD_FRAME, Remains, Walk};
 use crate::log::{self, Place, Reader, Tail};
-use crate::{Describe, Disk, Entry, Flusher, LogId, Options, Store, StoreError, Writer};
+use crate::{Describe, Disk, Entry, Flusher, LogId, Options, Store, StoreError, Writer, snapshot};
 
 /// Receives the past when a store is opened. An error stops the opening.
 pub trait Replay {
@@ -59,6 +61,16 @@ pub fn open(
     replay: &mut dyn Replay,
 ) -> Result<Opened, StoreError> {
     let folder = Folder::new(disk);
+    snapshot::prepare_to_open(&folder)?;
+    open_folder(folder, options, describe, replay)
+}
+
+pub(crate) fn open_folder(
+    folder: Folder,
+    options: Options,
+    describe: Describe,
+    replay: &mut dyn Replay,
+) -> Result<Opened> {
     let names = folder.list()?;
     let mut manifest = load_manifest(&folder, &names)?;
     let cluster = manifest.chain().cluster;
@@ -105,7 +117,6 @@ fn load_manifest(folder: &Folder, names: &[String]) -> Result<Manifest> {
         folder.sync_names()?;
         return Manifest::load(folder, MANIFEST);
     }
-    let is_harmless = |name: &str| name.starts_with('.') || name == "lost+found";
     if let Some(name) = names.iter().find(|name| !is_harmless(name) && !is_unfinished(name)) {
         let folder = folder.disk.path().to_owned();
         return Err(StoreError::ForeignFolder { folder, example: name.clone() });
@@ -116,7 +127,7 @@ fn load_manifest(folder: &Folder, names: &[String]) -> Result<Manifest> {
 }
 
 /// The newest sound checkpoint, or else, if the whole log can be replayed, an empty one.
-fn load_checkpoint(
+pub(crate) fn load_checkpoint(
     folder: &Folder,
     names: &[String],
     manifest: &Manifest,

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 
 use crate::{Disk, Store, StoreError};
 
-const BALLAST: &str = "reserved-space";
-const BALLAST_BYTES_MIN: u64 = 4 << 20;
-const BALLAST_BYTES_MAX: u64 = 64 << 20;
+pub(crate) const BALLAST: &str = "reserved-space";
+pub(crate) const BALLAST_BYTES_MIN: u64 = 4 << 20;
+pub(crate) const BALLAST_BYTES_MAX: u64 = 64 << 20;
 /// Neither a segment nor the ballast takes more than one part in this many of the disk,
 const PARTS: u64 = 16;
 /// unless that is under this.

@@ -8,7 +8,7 @@ use std::fs::{self, File, TryLockError};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -25,17 +25,29 @@ use crate::StoreError;
 pub struct FileDisk {
     path: PathBuf,
     folder: File,
+    writable: bool,
 }
 
 impl FileDisk {
     /// Creates the folder if need be, and locks it.
     pub fn open(folder: &Path) -> Result<FileDisk, StoreError> {
+        FileDisk::open_for(folder, true)
+    }
+
+    /// Opens a folder that may lie on a read-only disk. Its lock keeps out writers only.
+    pub fn open_read_only(folder: &Path) -> Result<FileDisk, StoreError> {
+        FileDisk::open_for(folder, false)
+    }
+
+    fn open_for(folder: &Path, writable: bool) -> Result<FileDisk, StoreError> {
         let failed = |action| move |cause| StoreError::io(action, folder.to_owned(), cause);
         let path = std::path::absolute(folder).map_err(failed("find"))?;
-        create_durably(&path).map_err(failed("create the folder"))?;
+        if writable {
+            create_durably(&path).map_err(failed("create the folder"))?;
+        }
         let handle = File::open(&path).map_err(failed("open"))?;
-        match handle.try_lock() {
-            Ok(()) => Ok(FileDisk { path, folder: handle }),
+        match if writable { handle.try_lock() } else { handle.try_lock_shared() } {
+            Ok(()) => Ok(FileDisk { path, folder: handle, writable }),
             Err(TryLockError::WouldBlock) => Err(StoreError::InUse { folder: path }),
             Err(TryLockError::Error(cause)) => Err(failed("lock")(cause)),
         }
@@ -44,11 +56,16 @@ impl FileDisk {
     fn file(&self, name: &str, create: bool) -> io::Result<Box<dyn DiskFile>> {
         let path = self.path.join(name);
         // Messages are for the broker's own user only.
-        let file =
-            File::options().read(true).write(true).create_new(create).mode(0o600).open(&path)?;
+        let file = File::options()
+            .read(true)
+            .write(self.writable)
+            .create_new(create)
+            .mode(0o600)
+            .open(&path)?;
         Ok(Box::new(OpenFile {
             path,
             file,
+            writable: self.writable,
             direct: OnceLock::new(),
             reserved: AtomicBool::new(false),
             window: Mutex::new(None),
@@ -58,7 +75,8 @@ impl FileDisk {
 
 fn create_durably(folder: &Path) -> io::Result<()> {
     let missing = folder.ancestors().take_while(|path| !path.exists()).count();
-    fs::create_dir_all(folder)?;
+    folder.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     folder.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
 }
 
@@ -108,6 +126,7 @@ impl Disk for FileDisk {
 struct OpenFile {
     path: PathBuf,
     file: File,
+    writable: bool,
     direct: OnceLock<Option<File>>,
     /// Whether the space is really reserved. If not, a store into a mapping could find none.
     reserved: AtomicBool,
@@ -130,7 +149,7 @@ const MAPPED_WRITE_BYTES_MAX: usize = 16 << 10;
 impl OpenFile {
     fn direct(&self) -> io::Result<&File> {
         if self.direct.get().is_none() {
-            let _ = self.direct.set(system::open_direct(&self.path)?);
+            let _ = self.direct.set(system::open_direct(&self.path, self.writable)?);
         }
         Ok(self.direct.get().and_then(Option::as_ref).unwrap_or(&self.file))
     }

@@ -16,9 +16,9 @@ mod imp {
     use rustix::io::Errno;
 
     /// `None` when the file system has no direct I/O.
-    pub fn open_direct(path: &Path) -> io::Result<Option<File>> {
+    pub fn open_direct(path: &Path, writable: bool) -> io::Result<Option<File>> {
         let direct = OFlags::DIRECT.bits().cast_signed();
-        match File::options().read(true).write(true).custom_flags(direct).open(path) {
+        match File::options().read(true).write(writable).custom_flags(direct).open(path) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(None),
             opened => opened.map(Some),
         }
@@ -89,7 +89,7 @@ mod imp {
 
     use memmap2::MmapRaw;
 
-    pub fn open_direct(_: &Path) -> io::Result<Option<File>> {
+    pub fn open_direct(_: &Path, _: bool) -> io::Result<Option<File>> {
         Ok(None)
     }
 

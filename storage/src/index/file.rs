@@ -219,7 +219,10 @@ pub(super) struct FileChunk {
 
 impl FileChunk {
     pub fn open(folder: &Folder, extent: Extent, residency: Arc<Residency>) -> Result<FileChunk> {
-        let file = folder.open(&extent.name())?;
+        FileChunk::of_file(&folder.open(&extent.name())?, extent, residency)
+    }
+
+    pub fn of_file(file: &File, extent: Extent, residency: Arc<Residency>) -> Result<FileChunk> {
         let file_bytes = file.length()?;
         let mut bytes = [0; size_of::<Footer>()];
         let Some(position) = file_bytes.checked_sub(bytes.len() as u64) else {
@@ -235,7 +238,7 @@ impl FileChunk {
         if !is_sound {
             return Err(file.damaged(position, "its footer is not that of this chunk"));
         }
-        let pages = Pages::map(&file, ends[3], residency)?;
+        let pages = Pages::map(file, ends[3], residency)?;
         Ok(FileChunk {
             extent,
             file_bytes,
@@ -244,6 +247,19 @@ impl FileChunk {
             landmarks: Table::new(&pages, ends[2], ends[3]),
             pages,
         })
+    }
+
+    /// Checks every page.
+    pub fn check(&self) -> Result<()> {
+        let end = self.landmarks.start + self.landmarks.count * size_of::<Landmark>();
+        let mut starts = (0..end).step_by(COPY_BYTES);
+        starts.try_for_each(|start| self.pages.get(start..end.min(start + COPY_BYTES)).map(drop))
+    }
+
+    /// The rows of every part that is not damaged.
+    pub fn sound_parts(&self) -> impl Iterator<Item = (QueueKey, FilePart)> {
+        let lines = self.directory.iter_from(0).flatten();
+        lines.filter_map(|line| Some((line.queue(), self.part(line, Need::Rows).ok()?)))
     }
 
     pub fn find(&self, queue: QueueKey, seek: Seek) -> Result<Found> {

@@ -9,6 +9,7 @@
 mod cleaning;
 mod file;
 mod memory;
+mod outside;
 mod pages;
 mod part;
 mod query;
@@ -23,6 +24,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub(crate) use cleaning::Sheet;
 pub(crate) use memory::is_filed;
 pub use memory::{Describe, Description};
+pub(crate) use outside::{check_index_file, is_index_file, rows_within};
 pub(crate) use part::{Need, Row, Seek};
 pub(crate) use query::HeldPart;
 

@@ -111,6 +111,12 @@ impl Header {
 
     /// The entry in the whole `frame`, unless a checksum fails. Only bodies share its memory.
     pub fn decode(&self, frame: &Bytes) -> Option<Entry> {
+        self.decode_remnant(frame).and_then(|(entry, is_whole)| is_whole.then_some(entry))
+    }
+
+    /// The entry without the runs whose bodies fail their checksum, and whether none does.
+    pub fn decode_remnant(&self, frame: &Bytes) -> Option<(Entry, bool)> {
+        let mut is_whole = true;
         let payload = frame.get(HEADER_BYTES as usize..)?.get(..self.payload_bytes as usize)?;
         let (preamble, bodies) = payload.split_at_checked(self.preamble_bytes as usize)?;
         if crc32fast::hash(preamble) != self.preamble_crc {
@@ -120,24 +126,26 @@ impl Header {
             BLANK => Payload::Blank,
             MEMBERSHIP => Payload::Membership(Bytes::copy_from_slice(preamble)),
             CONTROL => Payload::Control(Bytes::copy_from_slice(preamble)),
-            RUNS => decode_runs(preamble, frame.slice_ref(bodies))?,
+            RUNS => decode_runs(preamble, frame.slice_ref(bodies), &mut is_whole)?,
             _ => return None,
         };
         let id = LogId { term: self.term, leader: self.leader, index: LogIndex(self.index) };
-        Some(Entry { id, time: Timestamp(self.time_ms), payload })
+        Some((Entry { id, time: Timestamp(self.time_ms), payload }, is_whole))
     }
 }
 
-fn decode_runs(preamble: &[u8], mut bodies: Bytes) -> Option<Payload> {
+fn decode_runs(preamble: &[u8], mut bodies: Bytes, is_whole: &mut bool) -> Option<Payload> {
     let (header, rest) = RunsHeader::read_from_prefix(preamble).ok()?;
     let (table, note) =
         <[RunHeader]>::ref_from_prefix_with_elems(rest, header.runs as usize).ok()?;
     let mut runs = Vec::with_capacity(table.len());
     for &RunHeader { offset, number, queue, count, body_bytes, crc, traits } in table {
-        if crc32fast::hash(bodies.get(..body_bytes as usize)?) != crc {
-            return None;
-        }
+        let is_sound = crc32fast::hash(bodies.get(..body_bytes as usize)?) == crc;
         let bytes = bodies.split_to(body_bytes as usize);
+        if !is_sound {
+            *is_whole = false;
+            continue;
+        }
         let (queue, number) = (QueueId(queue), MessageNumber(number));
         runs.push(Run { queue, offset, number, count, traits, crc, bytes });
     }

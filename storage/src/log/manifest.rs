@@ -96,6 +96,15 @@ impl Manifest {
         }
     }
 
+    /// Drops what belongs to one node and not to its log.
+    pub fn forget_node(&mut self) {
+        self.take_node_of(&Manifest::default());
+    }
+
+    pub fn take_node_of(&mut self, other: &Manifest) {
+        (self.node, self.vote) = (other.node, other.vote);
+    }
+
     /// Adds a segment at the end, or updates the last one.
     pub fn list(&mut self, listing: Listing) {
         self.segments.pop_if(|last| last.id == listing.id);
@@ -112,6 +121,11 @@ impl Manifest {
         let end = self.segments.partition_point(|it| it.id.sequence <= *sequences.end());
         assert!(end < self.segments.len(), "the last segment carries the chain on");
         self.segments.splice(start..end, with);
+        self.purge(tip);
+    }
+
+    /// Forbids any replay from before `tip`.
+    pub fn purge(&mut self, tip: Tip) {
         if tip.next_index > self.purged().next_index {
             self.purged = Some(tip);
         }

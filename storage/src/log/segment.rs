@@ -160,7 +160,17 @@ impl Segment {
 
     /// Opens a segment that must be there, and must be `least_bytes` long or more.
     pub fn open(folder: &Folder, id: SegmentId, least_bytes: u64) -> Result<Segment> {
-        let (segment, _) = Segment::read(folder.open(&id.name())?)?;
+        Segment::open_as(folder, &id.name(), id, least_bytes)
+    }
+
+    /// The same, for a segment that does not have its own name yet.
+    pub fn open_as(
+        folder: &Folder,
+        name: &str,
+        id: SegmentId,
+        least_bytes: u64,
+    ) -> Result<Segment> {
+        let (segment, _) = Segment::read(folder.open(name)?)?;
         if segment.id != id {
             return Err(segment.file.damaged(0, "it holds another segment than its name says"));
         }
@@ -186,6 +196,11 @@ impl Segment {
             Err(StoreError::Missing { .. } | StoreError::Damaged { .. }) => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    /// The id and the cluster id in a file's header.
+    pub fn identify(folder: &Folder, name: &str) -> Result<(SegmentId, u128)> {
+        Segment::read(folder.open(name)?).map(|(segment, header)| (segment.id, header.cluster))
     }
 
     fn read(file: File) -> Result<(Segment, Header)> {

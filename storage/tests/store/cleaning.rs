@@ -14,7 +14,7 @@ use crate::rig::*;
 
 /// Low marks. Below them, the key 39 pins a message of topic 7, and its number one of topic 0.
 #[derive(Clone, Debug, Default)]
-struct Marks {
+pub struct Marks {
     lows: BTreeMap<(TopicId, QueueId), u64>,
     numbers: BTreeSet<u64>,
 }
@@ -39,7 +39,7 @@ impl Keep for Marks {
 
 impl Marks {
     /// Moves each mark some way on, now and then pinning a message that it has not passed yet.
-    fn advance(&mut self, model: &Model, random: &mut Rng) {
+    pub fn advance(&mut self, model: &Model, random: &mut Rng) {
         for (topic, StoredRun { run, .. }) in runs(model) {
             let low = self.lows.entry((topic, run.queue)).or_default();
             if run.offset == *low && random.u8(..30) > 0 {
@@ -57,7 +57,7 @@ impl Marks {
     }
 
     /// Every wanted run is there, and is found in every way. Any other is there whole, or not at all.
-    fn check(&self, model: &Model, store: &Store) {
+    pub fn check(&self, model: &Model, store: &Store) {
         for (topic, stored) in runs(model) {
             let (run, last) = (&stored.run, u64::from(stored.run.count) - 1);
             let read = store.read(topic, run.queue, &[run.offsets()], 0);
@@ -97,7 +97,7 @@ fn nudge(rig: &mut Rig, model: &mut Model) -> Result<(), StoreError> {
 }
 
 /// Steps until nothing is left to do however long it waits, and gives it the entries that it wants.
-fn clean(rig: &mut Rig, model: &mut Model, keep: &dyn Keep) -> Result<(), StoreError> {
+pub fn clean(rig: &mut Rig, model: &mut Model, keep: &dyn Keep) -> Result<(), StoreError> {
     let (mut cleaner, mut now, mut idle_steps) =
         (Cleaner::new(rig.store.clone()), Instant::now(), 0);
     for _ in 0..1000 {
@@ -113,7 +113,7 @@ fn clean(rig: &mut Rig, model: &mut Model, keep: &dyn Keep) -> Result<(), StoreE
 }
 
 /// A store with mostly dead runs in a dozen segments, below two checkpoints.
-fn sample(seed: u64) -> (FaultyDisk, Model, Marks) {
+pub fn sample(seed: u64) -> (FaultyDisk, Model, Marks) {
     let (disk, mut model, mut random) = (FaultyDisk::new(), Model::default(), Rng::with_seed(seed));
     let mut rig = Rig::open(&disk, &options()).unwrap();
     (0..120).for_each(|_| rig.write(model.random(&mut random, 1000)).unwrap());

@@ -8,3 +8,4 @@ mod files;
 mod model;
 mod queries;
 mod rig;
+mod snapshots;
