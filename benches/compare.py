@@ -10,11 +10,31 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from comparison import apogee, install, kafka, nats, rabbitmq, report, rocketmq, rocketmq_server
+from comparison import (
+    apogee,
+    install,
+    kafka,
+    nats,
+    rabbitmq,
+    report,
+    rocketmq,
+    rocketmq_grpc,
+    rocketmq_server,
+)
 from comparison.model import BenchmarkError, Plan, Row
+from comparison.process import isolate_network
 
-BROKERS = ("apogee", "nats", "rabbitmq", "kafka", "rocketmq", "apogee-remoting")
-WORKLOADS = list(apogee.COUNTS | rocketmq.COUNTS)
+BROKERS = (
+    "apogee",
+    "nats",
+    "rabbitmq",
+    "kafka",
+    "rocketmq",
+    "apogee-remoting",
+    "rocketmq-grpc",
+    "apogee-grpc",
+)
+WORKLOADS = list(apogee.COUNTS | rocketmq.COUNTS | rocketmq_grpc.COUNTS)
 
 
 def some_of(known: Sequence[str]) -> Callable[[str], list[str]]:
@@ -63,6 +83,12 @@ def prepare(
             return install.kafka(cache), kafka.run
         case "rocketmq":
             return rocketmq_server.install(cache), rocketmq.run
+        case "rocketmq-grpc":
+            run = partial(rocketmq_grpc.run, rocketmq_grpc.install_sdk(cache))
+            return rocketmq_server.install(cache, proxy=True), run
+        case "apogee-grpc":
+            run = partial(rocketmq_grpc.run_on_apogee, rocketmq_grpc.install_sdk(cache))
+            return binary or install.apogee(), run
         case _:
             run = partial(rocketmq.run_on_apogee, binary or install.apogee())
             return rocketmq_server.install(cache), run
@@ -76,6 +102,8 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
     # Installing comes first, so that no compiler runs between two measurements.
     binary = arguments.apogee and arguments.apogee.resolve()
     turns = {name: prepare(name, cache, binary) for name in arguments.brokers}
+    if "rocketmq-grpc" in turns:
+        isolate_network()
     for _ in range(arguments.repeat):
         for name, (home, run) in turns.items():
             with tempfile.TemporaryDirectory(prefix=f"data-{name}-", dir=data) as folder:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from comparison import rocketmq_server
 from comparison.model import BenchmarkError
-from comparison.process import LOOPBACK, output_of, start
+from comparison.process import LOOPBACK, isolate_network, output_of, start
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = ROOT / "tests/rocketmq/java"
@@ -29,6 +29,7 @@ ROCKETMQ_SETTINGS = {
     "transactionCheckMax": 1000,
     "enablePropertyFilter": "true",
     "traceTopicEnable": "true",
+    "recallMessageEnable": "true",
 }
 APOGEE_FLAGS = (
     "--http=off",
@@ -48,6 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     option = parser.add_argument
     option("scenarios", nargs="*", metavar="SCENARIO", help="run only these")
     option("--client", choices=CLIENTS, default="5.1.0", help="rocketmq-client's version (5.1.0)")
+    option("--grpc", action="store_true", help="run the scenarios of the gRPC SDK instead")
     option("--apogee", type=Path, metavar="BINARY", help="run this binary, and build none")
     option("--cache", type=Path, default=cache, metavar="DIR", help=f"for RocketMQ ({cache})")
     return parser.parse_args()
@@ -61,18 +63,24 @@ def build_apogee() -> Path:
 
 
 @contextmanager
-def serve_apogee(binary: Path, data: Path) -> Iterator[str]:
+def serve_apogee(binary: Path, data: Path) -> Iterator[tuple[str, str]]:
+    """Yields the Remoting and the gRPC address."""
     listeners = [f"--grpc={LOOPBACK}:0", f"--remoting={LOOPBACK}:0"]
     with start([binary, "serve", "--data", data, *listeners, *APOGEE_FLAGS]) as broker:
-        yield dict(word.split("=") for word in broker.read_line().split()[1:])["remoting"]
+        addresses = dict(word.split("=") for word in broker.read_line().split()[1:])
+        yield addresses["remoting"], addresses["grpc"]
 
 
-def observe(broker: str, address: str, build: Path, home: Path, names: list[str]) -> Observations:
+def observe(
+    broker: str, addresses: tuple[str, str], build: Path, data: Path, arguments: argparse.Namespace
+) -> Observations:
     """Fails if any scenario misses its own expectations."""
     print(f"running the scenarios on {broker}", file=sys.stderr)
-    java = ["java", f"@{PROJECT}/java.options", f"-Duser.home={home}"]
+    address, endpoints = addresses
+    java = ["java", f"@{PROJECT}/java.options", f"-Duser.home={data}/{broker}-clients"]
+    java += [f"-Dendpoints={endpoints}"] if arguments.grpc else []
     program = ["-cp", f"{build}/classes:{build}/jars/*", "scenarios.Main", address, broker]
-    with start([*java, *program, *names], stdin=subprocess.DEVNULL) as scenarios:
+    with start([*java, *program, *arguments.scenarios], stdin=subprocess.DEVNULL) as scenarios:
         lines = scenarios.finish(limit_seconds=600).splitlines()
     return {what: value for what, _, value in (line.partition(" = ") for line in lines)}
 
@@ -95,17 +103,22 @@ def surprises(rocketmq: Observations, apogee: Observations) -> Iterator[str]:
 def compare(arguments: argparse.Namespace) -> bool:
     cache: Path = arguments.cache.resolve()
     cache.mkdir(parents=True, exist_ok=True)
-    home = rocketmq_server.install(cache)
+    home = rocketmq_server.install(cache, proxy=arguments.grpc)
     binary = arguments.apogee or build_apogee()
     build = ROOT / "target/rocketmq-java" / arguments.client
     version = f"-Dclient.version={arguments.client}"
     output_of(["mvn", "--batch-mode", "--quiet", "--file", PROJECT, version, "compile"])
+    if arguments.grpc:
+        isolate_network()
     with tempfile.TemporaryDirectory(prefix="data-differential-", dir=cache) as name:
-        data, names = Path(name), arguments.scenarios
-        with serve_apogee(binary, data / "apogee") as address:
-            apogee = observe("apogee", address, build, data / "apogee-clients", names)
-        with rocketmq_server.serve(home, data, small=True, settings=ROCKETMQ_SETTINGS) as server:
-            rocketmq = observe("rocketmq", server.address, build, data / "rocketmq-clients", names)
+        data = Path(name)
+        with serve_apogee(binary, data / "apogee") as addresses:
+            apogee = observe("apogee", addresses, build, data, arguments)
+        with rocketmq_server.serve(
+            home, data, small=True, proxy=arguments.grpc, settings=ROCKETMQ_SETTINGS
+        ) as server:
+            addresses = (server.address, server.grpc_address)
+            rocketmq = observe("rocketmq", addresses, build, data, arguments)
     unexpected = list(surprises(rocketmq, apogee))
     print(*unexpected, f"{len(apogee)} observations, {len(unexpected)} unexpected", sep="\n")
     return not unexpected

@@ -71,6 +71,7 @@ class Server:
     child: Child
     binary: Path
     address: str
+    remoting_address: str
     ready_seconds: float
     http: str
 
@@ -91,7 +92,6 @@ class Server:
 def serve(
     binary: Path, folder: Path, flush: str = "sync", *, remoting: bool = False, http: bool = True
 ) -> Iterator[Server]:
-    """The server's address is that of Remoting if it is on, and otherwise that of gRPC."""
     options = ["--data", str(folder / "data"), "--grpc", f"{LOOPBACK}:0", "--flush", flush]
     options += ["--remoting", f"{LOOPBACK}:0" if remoting else "off"]
     options += ["--http", f"{LOOPBACK}:0" if http else "off"]
@@ -103,8 +103,8 @@ def serve(
             raise child.failure("did not say that it is ready", ready)
         child.require_loopback()
         addresses = dict(word.split("=") for word in ready.split()[1:])
-        address = addresses["remoting" if remoting else "grpc"]
-        yield Server(child, binary, address, ready_seconds, addresses.get("http", ""))
+        grpc, classic, web = (addresses.get(name, "") for name in ("grpc", "remoting", "http"))
+        yield Server(child, binary, grpc, classic, ready_seconds, web)
 
 
 def _on_one_broker(plan: Plan, folder: Path, workload: str, count: int) -> list[Row]:

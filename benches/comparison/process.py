@@ -1,9 +1,12 @@
 """Child processes. Each has a time limit, and none outlives the block that started it."""
 
+import ctypes
+import fcntl
 import ipaddress
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -136,6 +139,31 @@ def start(
 def output_of(command: Command) -> str:
     with start(command, stdin=subprocess.DEVNULL) as child:
         return child.finish()
+
+
+def isolate_network() -> None:
+    """Leaves this process and its later children a loopback of their own, and no other network."""
+    new_user, new_network, set_flags, up = 0x1000_0000, 0x4000_0000, 0x8914, 1
+    # Only a process with one thread may enter a user namespace.
+    for thread in threading.enumerate()[1:]:
+        thread.join()
+    user, group = os.geteuid(), os.getegid()
+    if ctypes.CDLL(None, use_errno=True).unshare(new_user | new_network):
+        cause = os.strerror(ctypes.get_errno())
+        raise BenchmarkError(
+            f"RocketMQ's proxy listens on every interface, so it needs a network namespace, and "
+            f"none can be made ({cause}); allow user namespaces, or leave rocketmq-grpc out"
+        )
+    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    for name, text in maps.items():
+        Path("/proc/self", name).write_text(text)
+    with socket.socket() as control:
+        fcntl.ioctl(control, set_flags, struct.pack("16sH22x", b"lo", up))
+
+
+def is_isolated() -> bool:
+    """Whether loopback is the only interface that leads anywhere."""
+    return len(Path("/proc/net/route").read_text().splitlines()) <= 1
 
 
 def free_ports(count: int) -> list[int]:

@@ -24,7 +24,7 @@ def run(plan: Plan) -> Iterator[Row]:
 def run_on_apogee(binary: Path, plan: Plan) -> Iterator[Row]:
     """The plan's home is RocketMQ's, for its client."""
     with apogee.serve(binary, plan.data, remoting=True) as server:
-        yield from _load(plan, "apogee-remoting", server.child, server.address)
+        yield from _load(plan, "apogee-remoting", server.child, server.remoting_address)
 
 
 def _load(plan: Plan, name: str, broker: Child, address: str) -> Iterator[Row]:

@@ -1,4 +1,8 @@
-"""RocketMQ as one name server and one broker that flushes synchronously, on loopback only."""
+"""RocketMQ as one name server and one broker that flushes synchronously, on loopback only.
+
+The gRPC proxy runs in the broker's process. It cannot be kept to loopback, so it starts only once
+`isolate_network` has left no other interface.
+"""
 
 import json
 import socket
@@ -6,12 +10,12 @@ import struct
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .install import SOURCES, _copy_jars, _run, _unless_installed, java
 from .model import BenchmarkError
-from .process import LOOPBACK, Child, free_ports, start
+from .process import LOOPBACK, Child, Command, free_ports, is_isolated, start
 
 VERSION = "5.5.1"
 # Those of RocketMQ's own start script, with half its heap.
@@ -35,16 +39,21 @@ OPENED_PACKAGES = ("java.nio", "sun.nio.ch", "jdk.internal.ref", "jdk.internal.m
 class Server:
     address: str
     """The name server's, which is what clients are given."""
+    broker_address: str
+    grpc_address: str
     name_server: Child
     broker: Child
     ready_seconds: float
 
+    def wait_for_route(self, topic: str) -> None:
+        self.broker.wait_until("register", lambda: call(self.address, 105, {"topic": topic}) == 0)
 
-def install(cache: Path) -> Path:
-    home = cache / f"rocketmq-{VERSION}"
+
+def install(cache: Path, *, proxy: bool = False) -> Path:
+    home = cache / f"rocketmq{'-proxy' if proxy else ''}-{VERSION}"
     with _unless_installed(home) as missing:
         if missing:
-            for artifact in ("rocketmq-namesrv", "rocketmq-broker"):
+            for artifact in ("rocketmq-namesrv", "rocketmq-proxy" if proxy else "rocketmq-broker"):
                 _copy_jars(home, "org.apache.rocketmq", artifact, VERSION)
             _run(
                 [
@@ -67,10 +76,18 @@ def install(cache: Path) -> Path:
 
 @contextmanager
 def serve(
-    home: Path, data: Path, *, small: bool = False, settings: Mapping[str, object] | None = None
+    home: Path,
+    data: Path,
+    *,
+    small: bool = False,
+    proxy: bool = False,
+    settings: Mapping[str, object] | None = None,
 ) -> Iterator[Server]:
     """Both processes keep their files and logs under `data`. `settings` go to the broker."""
-    (name_port,) = free_ports(1)
+    if proxy and not is_isolated():
+        raise BenchmarkError("RocketMQ's proxy would listen beyond loopback")
+    name_port, grpc_port, unused_port = free_ports(3)
+    broker_port = _broker_port()
     address = f"{LOOPBACK}:{name_port}"
 
     @contextmanager
@@ -83,12 +100,22 @@ def serve(
         opens = (f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in OPENED_PACKAGES)
         command = java(home, *options, *opens, f"-Duser.home={data}")
         main = f"org.apache.rocketmq.{role}.{role.title()}Startup"
-        environment = {"ROCKETMQ_HOME": data}
-        with start([*command, main, "-c", file], environment=environment) as child:
-            while "boot success" not in (line := child.read_line()):
+        arguments: Command = [main, "-c", file]
+        ready = "boot success"
+        if role == "broker" and proxy:
+            own = {"namesrvAddr": address, "rocketMQClusterName": "DefaultCluster"}
+            ports = {"grpcServerPort": grpc_port, "remotingListenPort": unused_port}
+            (data / "proxy.json").write_text(json.dumps({**own, **ports}))
+            files: Command = ["-pc", data / "proxy.json", "-bc", file]
+            arguments = ["org.apache.rocketmq.proxy.ProxyStartup", "-pm", "local", *files]
+            ready = "startup successfully"
+        environment = {"ROCKETMQ_HOME": data, "RMQ_PROXY_HOME": data}
+        with start([*command, *arguments], environment=environment) as child:
+            while ready not in (line := child.read_line()):
                 if not line:
                     raise child.failure("ended before it was ready")
-            child.require_loopback()
+            if not proxy:
+                child.require_loopback()
             yield child
 
     began = time.perf_counter()
@@ -98,7 +125,7 @@ def serve(
             "brokerName": "broker-a",
             "brokerIP1": LOOPBACK,
             "brokerIP2": LOOPBACK,
-            "listenPort": _broker_port(),
+            "listenPort": broker_port,
             "flushDiskType": "SYNC_FLUSH",
             # Otherwise a send that has queued for 200 ms is refused as "busy".
             "brokerFastFailureEnable": "false",
@@ -106,8 +133,11 @@ def serve(
             **(settings or {}),
         }
         with launch("broker", SMALL_OPTIONS if small else BROKER_OPTIONS, properties) as broker:
-            broker.wait_until("register", lambda: _has_route(name_port))
-            yield Server(address, name_server, broker, time.perf_counter() - began)
+            others = (f"{LOOPBACK}:{broker_port}", f"{LOOPBACK}:{grpc_port}")
+            server = Server(address, *others, name_server, broker, 0)
+            # Clients make new topics from this one.
+            server.wait_for_route("TBW102")
+            yield replace(server, ready_seconds=time.perf_counter() - began)
 
 
 def _broker_port() -> int:
@@ -118,11 +148,13 @@ def _broker_port() -> int:
     raise BenchmarkError("found no pair of free ports for RocketMQ")
 
 
-def _has_route(name_port: int) -> bool:
-    """Asks for the route of the topic from which clients make new ones."""
-    header = json.dumps({"code": 105, "extFields": {"topic": "TBW102"}}).encode()
-    with socket.create_connection((LOOPBACK, name_port), timeout=60) as connection:
-        connection.sendall(struct.pack(">II", 4 + len(header), len(header)) + header)
+def call(address: str, code: int, fields: Mapping[str, str], body: bytes = b"") -> int:
+    """Makes one Remoting request, and returns the code of its reply."""
+    header = json.dumps({"code": code, "extFields": fields}).encode()
+    host, _, port = address.partition(":")
+    with socket.create_connection((host, int(port)), timeout=60) as connection:
+        sizes = struct.pack(">II", 4 + len(header) + len(body), len(header))
+        connection.sendall(sizes + header + body)
         with connection.makefile("rb") as reply:
             _, header_bytes = struct.unpack(">II", reply.read(8))
-            return bool(json.loads(reply.read(header_bytes))["code"] == 0)
+            return int(json.loads(reply.read(header_bytes))["code"])

@@ -35,14 +35,16 @@ AGAINST_PEERS: dict[str, tuple[float | None, float | None]] = {
     "read": (None, 2),
     "drain": (4, None),
 }
-# Over Remoting: the least ratio to RocketMQ's speed, and of RocketMQ's CPU per message to Apogee's.
-AGAINST_ROCKETMQ: dict[str, tuple[float | None, float | None]] = {
+# The least ratio to RocketMQ's speed, and of RocketMQ's CPU per message to Apogee's.
+Ratios = dict[str, tuple[float | None, float | None]]
+OVER_REMOTING: Ratios = {
     "lone": (1, 5),
     "many": (2, 5),
     "bulk": (2, 5),
     "read": (1, 5),
     "wake": (None, None),
 }
+OVER_GRPC: Ratios = {"lone": (None, 5), "many": (2, 5), "drain": (2, 5), "drain-fifo": (2, None)}
 BY_MEDIAN = ("lone", "wake")
 # The least ratio of one of Apogee's rates to another.
 AGAINST_ITSELF = (
@@ -61,8 +63,12 @@ AGAINST_ITSELF = (
 def outcomes(rows: Sequence[Row]) -> list[Outcome]:
     """Leaves out a target whose rows were not run."""
     ours = {row.workload: row for row in rows if row.broker == "apogee"}
-    peers = [row for row in rows if row.broker not in ("apogee", "apogee-remoting")]
-    found = [*_against_peers(ours, peers), *_against_rocketmq(rows)]
+    peers = [row for row in rows if not row.broker.startswith("apogee")]
+    found = [
+        *_against_peers(ours, peers),
+        *_against_rocketmq(rows, "Remoting", ("apogee-remoting", "rocketmq"), OVER_REMOTING),
+        *_against_rocketmq(rows, "gRPC SDK", ("apogee-grpc", "rocketmq-grpc"), OVER_GRPC),
+    ]
     for workload, other, least in AGAINST_ITSELF:
         if workload in ours and other in ours:
             ratio = _speed(ours[workload]) / _speed(ours[other])
@@ -80,14 +86,16 @@ def _speed_name(workload: str) -> str:
     return f"{workload}, by median," if workload in BY_MEDIAN else workload
 
 
-def _against_rocketmq(rows: Sequence[Row]) -> Iterator[Outcome]:
+def _against_rocketmq(
+    rows: Sequence[Row], client: str, brokers: tuple[str, str], targets: Ratios
+) -> Iterator[Outcome]:
     known = {(row.broker, row.workload): row for row in rows}
-    for workload, (least_speed, least_saving) in AGAINST_ROCKETMQ.items():
-        ours, theirs = known.get(("apogee-remoting", workload)), known.get(("rocketmq", workload))
+    for workload, (least_speed, least_saving) in targets.items():
+        ours, theirs = (known.get((broker, workload)) for broker in brokers)
         if ours and theirs and ours.cpu_us and theirs.cpu_us:
-            what = f"Remoting: {_speed_name(workload)} against rocketmq"
+            what = f"{client}: {_speed_name(workload)} against rocketmq"
             yield Outcome(what, _speed(ours) / _speed(theirs), "x", least_speed)
-            what = f"Remoting: {workload}, rocketmq's CPU against Apogee's"
+            what = f"{client}: {workload}, rocketmq's CPU against Apogee's"
             yield Outcome(what, theirs.cpu_us / ours.cpu_us, "x", least_saving)
 
 

@@ -115,6 +115,24 @@ fn a_producer_and_an_orderly_consumer_go_on_through_a_kill_of_the_broker() {
 }
 
 #[test]
+fn programs_written_for_rocketmqs_grpc_sdk_run_unchanged_through_a_port_mapping() {
+    let broker = Broker::start_with(&FLAGS);
+    let outside = TcpListener::bind((own_loopback(), 0)).unwrap();
+    let endpoints = format!("-Dendpoints={}", outside.local_addr().unwrap());
+    forward(outside, broker.address().into());
+    Java::start(broker.remoting_address(), &[&endpoints], &[]).passes();
+}
+
+#[test]
+fn the_grpc_sdks_producer_and_fifo_consumer_go_on_through_a_kill_of_the_broker() {
+    let mut broker = Broker::start_with(&FLAGS);
+    let endpoints = format!("-Dendpoints={}", broker.address());
+    let mut java = Java::start(broker.remoting_address(), &[&endpoints], &["sdk-restart"]);
+    java.serve("restart", |_| broker.restart());
+    java.passes();
+}
+
+#[test]
 fn messages_cross_to_the_native_api_and_back_with_every_field() {
     let broker = Broker::start_with(&FLAGS);
     let mut java = Java::start(broker.remoting_address(), &[], &["crossing"]);

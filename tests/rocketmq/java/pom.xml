@@ -4,7 +4,7 @@
   <groupId>apogee</groupId>
   <artifactId>rocketmq-scenarios</artifactId>
   <version>1</version>
-  <description>Programs written for RocketMQ's classic client. See docs/rocketmq.md.</description>
+  <description>Programs written for RocketMQ's classic client and for its gRPC SDK. See docs/rocketmq.md.</description>
 
   <properties>
     <client.version>5.1.0</client.version>
@@ -19,6 +19,18 @@
       <groupId>org.apache.rocketmq</groupId>
       <artifactId>rocketmq-client</artifactId>
       <version>${client.version}</version>
+      <exclusions>
+        <!-- The gRPC SDK has classes of the same names. -->
+        <exclusion>
+          <groupId>org.apache.rocketmq</groupId>
+          <artifactId>rocketmq-proto</artifactId>
+        </exclusion>
+      </exclusions>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.rocketmq</groupId>
+      <artifactId>rocketmq-client-java</artifactId>
+      <version>5.2.0</version>
     </dependency>
   </dependencies>
 

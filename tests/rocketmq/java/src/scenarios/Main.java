@@ -25,6 +25,7 @@ import java.util.stream.Stream;
  * <p>Arguments: {@code ADDRESS apogee|rocketmq [SCENARIO...]}. Output is one line for each
  * observation, {@code scenario: what = value}, with no ids or times. Failures go to standard error.
  * The broker needs the delay levels of {@link Delays#LEVEL_SECONDS} and prompt transaction checks.
+ * With {@code -Dendpoints=HOST:PORT}, the scenarios are those of the gRPC SDK.
  */
 public final class Main {
     static final PrintStream OUTPUT = System.out;
@@ -48,18 +49,23 @@ public final class Main {
                         Requests.ALL,
                         Groups.ALL)
                 .forEach(scripts::putAll);
+        if (Sdk.ENDPOINTS != null) {
+            scripts.clear();
+            Stream.of(SdkSends.ALL, SdkReceives.ALL, SdkOrder.ALL).forEach(scripts::putAll);
+        }
         List<String> names = List.of(arguments).subList(2, arguments.length);
         if (names.isEmpty()) {
             names = List.copyOf(scripts.keySet());
         }
         scripts.putAll(Operated.ALL);
+        scripts.put("sdk-restart", SdkOrder::restart);
         if (!scripts.keySet().containsAll(names)) {
             System.err.println("choose scenarios from " + scripts.keySet());
             System.exit(2);
         }
 
         // Forty clients that all load their classes at once time each other out.
-        if (!new Scenario("warm-up", onApogee).passes(Scenario::producer)) {
+        if (!new Scenario("warm-up", onApogee).passes(Main::warmUp)) {
             Runtime.getRuntime().halt(1);
         }
         ExecutorService threads = Executors.newCachedThreadPool();
@@ -77,6 +83,13 @@ public final class Main {
         }
         System.err.println(names.size() + " scenarios ran; failed: " + failed);
         Runtime.getRuntime().halt(failed.isEmpty() ? 0 : 1);
+    }
+
+    private static void warmUp(Scenario scenario) throws Exception {
+        scenario.producer();
+        if (Sdk.ENDPOINTS != null) {
+            new Sdk(scenario, "NORMAL").send("first");
+        }
     }
 
     static void configureClients(String nameServer) {
