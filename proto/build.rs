@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     compiler
         .include_source_info(true)
         .include_imports(true)
-        .open_files(["apogee/v1/broker.proto", "apogee/v1/admin.proto"])?
+        .open_files(["apogee/v1/broker.proto", "apogee/v1/admin.proto", "apogee/v1/users.proto"])?
         .open_files(["apogee/v1/cluster.proto", "apogee/v1/peer.proto"])?;
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
@@ -39,7 +39,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     });
     fs::write(out.join("lists.rs"), implementations.collect::<String>())?;
 
-    let builder = tonic_prost_build::configure().codec_path("crate::codec::Codec");
+    let builder = tonic_prost_build::configure()
+        .codec_path("crate::codec::Codec")
+        .skip_debug([".apogee.v1.Secret"]);
     builder.bytes(".").btree_map(".").compile_fds(files)?;
 
     println!("cargo::rerun-if-changed=rocketmq");

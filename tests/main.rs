@@ -32,6 +32,7 @@ mod sdk_subscribe;
 mod sdk_support;
 mod sdk_transactions;
 mod search;
+mod security;
 mod timers;
 mod transactions;
 pub mod wire;

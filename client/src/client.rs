@@ -2,12 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tonic::transport::Channel;
+use tonic::transport::Certificate;
 
 use crate::{
     IntoBatch, Message, Pending, PendingBatch, Result, Sent, SentBatch, Start,
     connection::{Connection, DECODE_LIMIT_BYTES, Route},
-    proto::{self, admin_client::AdminClient},
+    proto::{self, admin_client::AdminClient, users_client::UsersClient},
+    security::{Channel, Credentials, Security},
     send::Sender,
     subscription::Subscriptions,
     transaction::Decider,
@@ -17,6 +18,7 @@ use crate::{
 pub type Admin = AdminClient<Channel>;
 
 /// Connects to `"HOST:PORT"`, or to the first that answers of several separated by commas.
+/// `"https://HOST:PORT"` uses TLS.
 pub async fn connect(addresses: impl Into<String>) -> Result<Client> {
     Client::builder(addresses).connect().await
 }
@@ -28,6 +30,7 @@ pub struct ClientBuilder {
     addresses: String,
     name: String,
     timeout: Duration,
+    security: Security,
 }
 
 impl ClientBuilder {
@@ -43,9 +46,31 @@ impl ClientBuilder {
         self
     }
 
+    /// Signs in as `user`. Without TLS, that is refused for any address but loopback.
+    pub fn credentials(mut self, user: &str, secret: &str) -> Self {
+        self.security.credentials = Credentials::new(user, secret);
+        self
+    }
+
+    /// Trusts the certificates in `pem` in place of the system's, and uses TLS for every address
+    /// that does not begin with `http://`.
+    pub fn tls_ca(mut self, pem: impl AsRef<[u8]>) -> Self {
+        let pem = pem.as_ref();
+        let pem = pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem);
+        self.security.authority = Some(Certificate::from_pem(pem));
+        self
+    }
+
+    /// Lets the credentials cross a network without TLS, where anyone who sees them can use them.
+    pub fn plaintext_credentials(mut self, allowed: bool) -> Self {
+        self.security.plaintext_credentials = allowed;
+        self
+    }
+
     /// Tries each address once, and fails if no broker answers.
     pub async fn connect(self) -> Result<Client> {
-        let connection = Arc::new(Connection::new(&self.addresses, self.name, self.timeout)?);
+        let connection =
+            Arc::new(Connection::new(&self.addresses, self.name, self.timeout, self.security)?);
         let description = connection.find_broker().await?;
         Ok(Client(Arc::new(Parts {
             sender: Sender::start(connection.clone(), &description),
@@ -80,6 +105,7 @@ impl Client {
             addresses: addresses.into(),
             name: format!("rust-{}", std::process::id()),
             timeout: Duration::from_secs(30),
+            security: Security::default(),
         }
     }
 
@@ -146,6 +172,12 @@ impl Client {
     /// The generated client of the `Broker` service, for its unary calls. They are not retried.
     pub fn broker(&self) -> proto::broker_client::BrokerClient<Channel> {
         self.0.connection.broker(self.0.connection.route())
+    }
+
+    /// The generated client of the `Users` service. Its calls are not retried.
+    pub fn users(&self) -> UsersClient<Channel> {
+        let channel = self.0.connection.channel(self.0.connection.route());
+        UsersClient::new(channel).max_decoding_message_size(DECODE_LIMIT_BYTES)
     }
 
     fn admin_at(&self, route: Route) -> Admin {

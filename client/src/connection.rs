@@ -14,10 +14,14 @@ use std::{
 use tokio::{sync::watch, time};
 use tonic::{
     Response, Status,
-    transport::{Channel, Endpoint},
+    transport::{self, Endpoint},
 };
 
-use crate::{Error, Result, proto, proto::broker_client::BrokerClient};
+use crate::{
+    Error, Result, proto,
+    proto::broker_client::BrokerClient,
+    security::{Channel, Credentials, Security},
+};
 
 pub(crate) type Broker = BrokerClient<Channel>;
 
@@ -34,7 +38,8 @@ const PING_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(crate) struct Connection {
     endpoints: Vec<Endpoint>,
-    channels: Vec<Channel>,
+    channels: Vec<transport::Channel>,
+    credentials: Credentials,
     current: AtomicUsize,
     closed: watch::Sender<bool>,
     /// Names this client to operators.
@@ -48,11 +53,20 @@ pub(crate) struct Connection {
 pub(crate) struct Route(usize);
 
 impl Connection {
-    pub fn new(addresses: &str, name: String, timeout: Duration) -> Result<Self> {
-        let endpoints = addresses.split(',').map(endpoint).collect::<Result<Vec<_>>>()?;
+    pub fn new(
+        addresses: &str,
+        name: String,
+        timeout: Duration,
+        security: Security,
+    ) -> Result<Self> {
+        let endpoints = addresses
+            .split(',')
+            .map(|own| security.endpoint(own).map(tuned))
+            .collect::<Result<Vec<_>>>()?;
         Ok(Self {
             channels: endpoints.iter().map(Endpoint::connect_lazy).collect(),
             endpoints,
+            credentials: security.credentials,
             current: AtomicUsize::new(0),
             closed: watch::Sender::new(false),
             name,
@@ -67,6 +81,7 @@ impl Connection {
             endpoints: self.endpoints.clone(),
             channels: self.endpoints.iter().map(Endpoint::connect_lazy).collect(),
             current: AtomicUsize::new(self.route().0),
+            credentials: self.credentials.clone(),
             closed: self.closed.clone(),
             name: self.name.clone(),
             timeout: self.timeout,
@@ -103,7 +118,7 @@ impl Connection {
     }
 
     pub fn channel(&self, Route(index): Route) -> Channel {
-        self.channels[index].clone()
+        Channel::new(self.channels[index].clone(), self.credentials.clone())
     }
 
     pub fn broker(&self, route: Route) -> Broker {
@@ -161,7 +176,15 @@ impl Connection {
         }
         let addresses = self.endpoints.iter().filter_map(|endpoint| endpoint.uri().authority());
         let addresses: Vec<_> = addresses.map(|address| address.as_str()).collect();
-        Error::Unreachable { addresses: addresses.join(","), cause: error.cause() }
+        let (addresses, cause) = (addresses.join(","), error.cause());
+        // Only the text of rustls's error survives the transport.
+        if cause.contains("peer certificate") {
+            return Error::Tls(format!(
+                "the broker at {addresses} is not trusted ({cause}); give the CA that signed its \
+                 certificate, and connect by a name that the certificate holds"
+            ));
+        }
+        Error::Unreachable { addresses, cause }
     }
 
     pub fn close(&self) {
@@ -177,21 +200,15 @@ impl Connection {
     }
 }
 
-fn endpoint(address: &str) -> Result<Endpoint> {
-    let address = address.trim();
-    let bare = address.strip_prefix("http://").unwrap_or(address);
-    let endpoint = Endpoint::from_shared(format!("http://{bare}"))
-        .ok()
-        .filter(|endpoint| endpoint.uri().port().is_some() && endpoint.uri().path() == "/")
-        .ok_or_else(|| Error::InvalidAddress(address.into()))?;
-    Ok(endpoint
+fn tuned(endpoint: Endpoint) -> Endpoint {
+    endpoint
         .tcp_nodelay(true)
         .connect_timeout(DIAL_TIMEOUT)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES)
         .http2_keep_alive_interval(PING_INTERVAL)
-        .keep_alive_timeout(PING_TIMEOUT))
+        .keep_alive_timeout(PING_TIMEOUT)
 }
 
 /// Pauses that double from 10 ms to a second, with jitter so that clients do not return as one.
@@ -209,20 +226,5 @@ impl Backoff {
 
     pub fn reset(&mut self) {
         self.failures = 0;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_address_needs_a_host_and_a_port() {
-        for good in ["localhost:8081", " 127.0.0.1:1 ", "http://broker:80", "[::1]:8081"] {
-            assert!(endpoint(good).is_ok(), "{good}");
-        }
-        for bad in ["", "localhost", "localhost:port", "a b:1", "https://broker:1", "a:1/path"] {
-            assert_eq!(endpoint(bad).unwrap_err(), Error::InvalidAddress(bad.into()));
-        }
     }
 }

@@ -17,6 +17,9 @@ pub enum Error {
     /// The text given to [`connect`](crate::connect) is not a list of addresses.
     #[error("{0:?} is not a broker address; write HOST:PORT, such as localhost:8081")]
     InvalidAddress(String),
+    /// TLS is needed, cannot be set up, or does not vouch for the broker. Nothing was sent.
+    #[error("{0}")]
+    Tls(String),
     /// No broker answered.
     #[error(
         "no broker answers at {addresses} ({cause}); check the address, or start one with \

@@ -24,6 +24,7 @@
 //! | Read by queue and offset | [`Client::pull`], [`Client::puller`] |
 //! | Tie a send to a local transaction | [`Client::transactions`] |
 //! | Manage topics and groups | [`Client::admin`] |
+//! | Sign in, and use TLS | [`ClientBuilder::credentials`], [`ClientBuilder::tls_ca`] |
 //!
 //! The client reconnects by itself, and a send that it repeats is stored once. It runs on either
 //! flavour of Tokio runtime, with I/O and time enabled.
@@ -38,6 +39,7 @@ mod options;
 mod pull;
 mod reader;
 mod received;
+mod security;
 mod send;
 mod subscription;
 mod transaction;
@@ -55,6 +57,7 @@ pub use crate::{
     pull::{Page, PullBuilder, Puller, PullerBuilder},
     reader::{ReadBuilder, Reader},
     received::Received,
+    security::{Channel, Credentials},
     send::{Pending, PendingBatch, Sent, SentBatch},
     subscription::{Delivery, DeliveryBatch, SubscribeBuilder, Subscription, WorkerPool},
     transaction::{Check, Transaction, TransactionProducer, Verdict},

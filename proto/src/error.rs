@@ -47,6 +47,8 @@ impl From<Error> for Status {
             AlreadyExists => Code::AlreadyExists,
             LimitReached | NoRoom => Code::ResourceExhausted,
             OffsetOutOfRange => Code::OutOfRange,
+            Unauthenticated => Code::Unauthenticated,
+            PermissionDenied => Code::PermissionDenied,
             Moved => Code::Aborted,
             SetConflict => Code::FailedPrecondition,
             Unavailable | NotLeader => Code::Unavailable,

@@ -22,6 +22,12 @@ pub mod rocketmq {
     include!(concat!(env!("OUT_DIR"), "/apache.rocketmq.v2.rs"));
 }
 
+impl std::fmt::Debug for v1::Secret {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Secret").finish_non_exhaustive()
+    }
+}
+
 /// The most messages in a batch, and the most items in any list of a request.
 pub const ITEMS_MAX: usize = 100_000;
 

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, process::Command, sync::Arc};
 use apogee_broker::{
     engine::Settings,
     grpc, http,
-    node::Node,
+    node::{Gate, Node},
     transport::{Listener, Protocol},
 };
 use apogee_storage::{FaultyDisk, Options};
@@ -172,7 +172,7 @@ async fn a_stalled_disk_makes_a_broker_unready_while_it_stays_alive_and_gives_me
         (listen(Protocol::Grpc).await, listen(Protocol::Http).await);
     tokio::spawn(grpc::serve(node.clone(), native));
     tokio::spawn(http::serve(
-        node.clone(),
+        Gate::new(node.clone(), Default::default()),
         listener,
         http::Options { hosts: Vec::new(), metrics_cap: 1 },
     ));

@@ -11,7 +11,7 @@ use super::output::{self, Format, Table};
 pub struct EditFlags {
     /// Show what would change, and change nothing
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
     #[command(flatten)]
     format: Format,
 }

@@ -16,6 +16,7 @@ mod printer;
 mod progress;
 mod record;
 mod retention;
+mod secret;
 mod send;
 mod serve;
 mod session;
@@ -23,6 +24,7 @@ mod signals;
 mod timer;
 mod topic;
 mod transaction;
+mod user;
 mod values;
 
 use anyhow::Result;
@@ -75,6 +77,9 @@ enum Command {
     /// See, redrive and purge a group's dead letters
     #[command(subcommand)]
     Dlq(dlq::Command),
+    /// Manage users and their rights
+    #[command(subcommand)]
+    User(user::Command),
     /// Measure a broker's speed, and check that every message arrives
     Bench(bench::Args),
 }
@@ -92,6 +97,7 @@ impl Cli {
             Command::Timer(verb) => connection.run(async |session| verb.run(session).await),
             Command::Transaction(verb) => connection.run(async |session| verb.run(session).await),
             Command::Dlq(verb) => connection.run(async |session| verb.run(session).await),
+            Command::User(verb) => connection.run(async |session| verb.run(session).await),
             Command::Bench(args) => {
                 let patience = connection.timeout;
                 connection.run(async |session| args.run(session, patience).await)

@@ -1,18 +1,18 @@
 //! A client command's runtime and its connection to the broker.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, bail};
-use apogee_client::Client;
+use anyhow::{Context, Result, bail, ensure};
+use apogee_client::{Client, ClientBuilder};
 use tonic::{Response, Status};
 
-use super::{progress::Progress, values};
+use super::{progress::Progress, secret, values};
 
 /// The flags that say which broker to talk to.
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
-    /// The broker that client commands talk to
+    /// The broker that client commands talk to. https://ADDR uses TLS
     #[arg(long, global = true, env = "APOGEE_SERVER", value_name = "ADDR[,ADDR...]")]
     #[arg(default_value = "127.0.0.1:8081")]
     pub server: String,
@@ -20,6 +20,19 @@ pub struct Connection {
     #[arg(long, global = true, env = "APOGEE_TIMEOUT", value_name = "DURATION")]
     #[arg(default_value = "30s", value_parser = values::positive_duration)]
     pub timeout: Duration,
+    /// The user to sign in as
+    #[arg(long, global = true, env = "APOGEE_USER", value_name = "NAME")]
+    user: Option<String>,
+    /// The file with that user's secret. Without it, APOGEE_SECRET holds the secret itself
+    #[arg(long, global = true, env = "APOGEE_SECRET_FILE", value_name = "FILE")]
+    secret_file: Option<PathBuf>,
+    /// Use TLS, and trust this CA's certificate in place of the system's
+    #[arg(long, global = true, env = "APOGEE_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Send the secret to another machine even without TLS
+    #[arg(long, global = true, env = "APOGEE_PLAINTEXT_CREDENTIALS")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    plaintext_credentials: bool,
 }
 
 impl Connection {
@@ -30,13 +43,36 @@ impl Connection {
             .build()
             .context("cannot start the async runtime")?;
         let result = runtime.block_on(async {
-            let name = format!("apogee-cli-{}", std::process::id());
-            let builder = Client::builder(&self.server).name(name).timeout(self.timeout);
-            command(&Session { client: builder.connect().await?, connection: self }).await
+            command(&Session { client: self.builder()?.connect().await?, connection: self }).await
         });
         // A thread may be blocked for good on standard input or output.
         runtime.shutdown_background();
         result
+    }
+
+    fn builder(&self) -> Result<ClientBuilder> {
+        let mut builder = Client::builder(&self.server)
+            .name(format!("apogee-cli-{}", std::process::id()))
+            .timeout(self.timeout)
+            .plaintext_credentials(self.plaintext_credentials);
+        if let Some(path) = &self.tls_ca {
+            let pem = std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
+            ensure!(
+                memchr::memmem::find(&pem, b"BEGIN CERTIFICATE").is_some(),
+                "{path:?} holds no certificate; give a PEM file with a line BEGIN CERTIFICATE"
+            );
+            builder = builder.tls_ca(pem);
+        }
+        let Some(user) = self.user.as_ref().filter(|user| !user.is_empty()) else {
+            return Ok(builder);
+        };
+        let secret = match &self.secret_file {
+            Some(path) => secret::read(path)?.text,
+            None => std::env::var("APOGEE_SECRET")
+                .ok()
+                .context("a user needs its secret; give --secret-file, or set APOGEE_SECRET")?,
+        };
+        Ok(builder.credentials(user, secret.trim()))
     }
 }
 
@@ -56,7 +92,7 @@ impl Session {
         &self,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T> {
-        let Connection { server, timeout } = &self.connection;
+        let Connection { server, timeout, .. } = &self.connection;
         let _progress = Progress::waiting();
         let Ok(answer) = tokio::time::timeout(*timeout, call).await else {
             bail!(

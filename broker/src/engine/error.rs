@@ -167,6 +167,12 @@ pub enum Error {
     NoNode(u64),
     #[error("{0}")]
     SetConflict(String),
+    #[error(transparent)]
+    SignIn(super::access::SignIn),
+    #[error("{who} may not {action}; {remedy}")]
+    Denied { who: String, action: String, remedy: String },
+    #[error("there is no user {0:?}; `apogee user ls` lists those that exist")]
+    NoUser(String),
 
     #[error("the broker is stopping; try again once it is back")]
     Stopping,
@@ -200,12 +206,15 @@ impl Error {
             | Self::NoLetter { .. }
             | Self::NoMessage(_)
             | Self::NoNode(_)
+            | Self::NoUser(_)
             | Self::NoTimer(_) => ErrorCode::NotFound,
             Self::AlreadyExists { .. } => ErrorCode::AlreadyExists,
             Self::LimitReached { .. } => ErrorCode::LimitReached,
             Self::OffsetOutOfRange { .. } => ErrorCode::OffsetOutOfRange,
             Self::UnknownReceipt => ErrorCode::UnknownReceipt,
             Self::LeaseLost | Self::DeadLettered => ErrorCode::LeaseLost,
+            Self::SignIn(_) => ErrorCode::Unauthenticated,
+            Self::Denied { .. } => ErrorCode::PermissionDenied,
             Self::Moved => ErrorCode::Moved,
             Self::FilterConflict { .. }
             | Self::CommitConflict { .. }

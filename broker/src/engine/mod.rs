@@ -6,8 +6,10 @@
 //! - The [`Sequencer`] settles each request against all that came before, and makes log entries.
 //! - The [`Ledger`] is the state that those entries build.
 //! - A [`Dispatcher`] decides which member of a group gets which message of a topic.
+//! - [`access`] says who a client is, and what it may do.
 //! - Groups that read by offsets have a [`roster`], queue [`locks`] and [`retry`] copies instead.
 
+pub mod access;
 pub mod attendance;
 pub mod clock;
 pub mod copies;

@@ -18,7 +18,7 @@ pub struct Record {
 #[derive(Clone, PartialEq, Message)]
 pub struct Item {
     /// `None` only for a change that a later version wrote.
-    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,22")]
+    #[prost(oneof = "Change", tags = "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22")]
     pub change: Option<Change>,
 }
 
@@ -68,9 +68,26 @@ pub enum Change {
     Levels(Levels),
     #[prost(message, tag = "19")]
     Tally(Tally),
+    #[prost(message, tag = "20")]
+    User(UserSpec),
+    #[prost(string, tag = "21")]
+    UserDeleted(String),
     /// Only in a checkpoint.
     #[prost(message, tag = "22")]
     Members(super::members::Members),
+}
+
+/// Creates or replaces a user. The secret is kept as it is, since RocketMQ's signatures need it so.
+#[derive(Clone, PartialEq, Message)]
+pub struct UserSpec {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, required, tag = "2")]
+    pub rights: v1::Rights,
+    #[prost(message, required, tag = "3")]
+    pub secret: v1::Secret,
+    #[prost(uint64, tag = "4")]
+    pub secret_set_at_ms: u64,
 }
 
 /// A request that a producer may send again.
@@ -225,6 +242,9 @@ pub struct TopicSpec {
     pub max_bytes: u64,
     #[prost(uint64, tag = "23")]
     pub quota_bytes: u64,
+    /// For a group's retries or dead letters: topics that the group has read, and reads no longer.
+    #[prost(string, repeated, tag = "30")]
+    pub past_sources: Vec<String>,
 }
 
 /// Sets the low mark and the end of a queue.
@@ -394,6 +414,9 @@ pub struct Opened {
     pub checks: u32,
     #[prost(uint64, tag = "6")]
     pub check_at_ms: u64,
+    /// Who sent them, if that client had signed in.
+    #[prost(string, tag = "7")]
+    pub user: String,
 }
 
 /// Closes transactions. The same entry holds their copies, or the events of their rollback.

@@ -4,7 +4,7 @@ use apogee_proto::v1::{self, Outcome, broker_server::Broker};
 use tonic::{Request, Response, Streaming};
 
 use super::{
-    Reply, Service, UNARY_BYTES_MAX, receipt, reply,
+    Reply, Service, UNARY_BYTES_MAX, caller, receipt, reply,
     streams::{self, Outgoing},
 };
 use crate::{
@@ -20,36 +20,37 @@ impl Broker for Service {
     type ReadStream = Outgoing<v1::ReadResponse>;
     type ChecksStream = Outgoing<v1::Check>;
 
-    async fn describe(&self, _: Request<v1::DescribeRequest>) -> Reply<v1::DescribeResponse> {
-        Ok(Response::new(self.node.describe()))
+    async fn describe(&self, request: Request<v1::DescribeRequest>) -> Reply<v1::DescribeResponse> {
+        let caller = caller(&request);
+        Ok(Response::new(caller.describe()))
     }
 
     async fn send(&self, request: Request<v1::SendRequest>) -> Reply<v1::SendResponse> {
+        let caller = caller(&request);
         let waiting = self.unary_bytes.try_acquire_many(request.get_ref().batch.len() as u32);
         let _waiting =
             waiting.map_err(|_| engine::Error::Overloaded { limit_bytes: UNARY_BYTES_MAX })?;
-        reply(self.node.confirm(self.node.send(request.into_inner()).await?).await)
+        reply(caller.confirm(caller.send(request.into_inner()).await?).await)
     }
 
     async fn send_stream(
         &self,
         request: Request<Streaming<v1::SendRequest>>,
     ) -> Reply<Self::SendStreamStream> {
-        Ok(Response::new(streams::sends(self.node.clone(), request.into_inner())))
+        let caller = caller(&request);
+        Ok(Response::new(streams::sends(caller, request.into_inner())))
     }
 
     async fn subscribe(
         &self,
         request: Request<Streaming<v1::SubscribeRequest>>,
     ) -> Reply<Self::SubscribeStream> {
-        Ok(Response::new(streams::subscription(
-            self.node.clone(),
-            address(&request),
-            request.into_inner(),
-        )))
+        let caller = caller(&request);
+        Ok(Response::new(streams::subscription(caller, address(&request), request.into_inner())))
     }
 
     async fn receive(&self, request: Request<v1::ReceiveRequest>) -> Reply<v1::ReceiveResponse> {
+        let caller = caller(&request);
         let address = address(&request);
         let v1::ReceiveRequest {
             topic,
@@ -76,7 +77,7 @@ impl Broker for Service {
             prefetch,
             ..Default::default()
         };
-        let (generation, deliveries) = self.node.receive(&join, address, wait_ms).await?;
+        let (generation, deliveries) = caller.receive(&join, address, wait_ms).await?;
         let messages = deliveries.iter().flat_map(|delivery| {
             singles(&delivery.runs).map(move |single| {
                 let (queue, offset) = (single.run.queue, single.offset);
@@ -100,12 +101,14 @@ impl Broker for Service {
     }
 
     async fn ack(&self, request: Request<v1::AckRequest>) -> Reply<v1::AckResponse> {
+        let caller = caller(&request);
         let answer = v1::Answer { outcome: Outcome::Ack.into(), ..Default::default() };
-        self.node.answer(receipts(&request.get_ref().receipts)?, answer).await?;
+        caller.answer(receipts(&request.get_ref().receipts)?, answer).await?;
         Ok(Response::new(v1::AckResponse {}))
     }
 
     async fn nack(&self, request: Request<v1::NackRequest>) -> Reply<v1::NackResponse> {
+        let caller = caller(&request);
         let request = request.into_inner();
         let outcome = if request.reject { Outcome::Reject } else { Outcome::Nack };
         let answer = v1::Answer {
@@ -113,44 +116,51 @@ impl Broker for Service {
             delay_ms: request.delay_ms,
             ..Default::default()
         };
-        self.node.answer(receipts(&request.receipts)?, answer).await?;
+        caller.answer(receipts(&request.receipts)?, answer).await?;
         Ok(Response::new(v1::NackResponse {}))
     }
 
     async fn renew(&self, request: Request<v1::RenewRequest>) -> Reply<v1::RenewResponse> {
+        let caller = caller(&request);
         let request = request.into_inner();
-        self.node.renew(receipts(&request.receipts)?, request.lease_ms).await?;
+        caller.renew(receipts(&request.receipts)?, request.lease_ms).await?;
         Ok(Response::new(v1::RenewResponse {}))
     }
 
     async fn pull(&self, request: Request<v1::PullRequest>) -> Reply<v1::PullResponse> {
-        reply(self.node.pull(request.into_inner()).await)
+        let caller = caller(&request);
+        reply(caller.pull(request.into_inner()).await)
     }
 
     async fn read(&self, request: Request<v1::ReadRequest>) -> Reply<Self::ReadStream> {
-        let (reader, first) = self.node.reader(request.into_inner()).await?;
-        Ok(Response::new(streams::reading(self.node.clone(), reader, first)))
+        let caller = caller(&request);
+        let (reader, first) = caller.reader(request.into_inner()).await?;
+        Ok(Response::new(streams::reading(caller, reader, first)))
     }
 
     async fn get_offsets(
         &self,
         request: Request<v1::GetOffsetsRequest>,
     ) -> Reply<v1::GetOffsetsResponse> {
-        reply(self.node.offsets(request.into_inner()).await)
+        let caller = caller(&request);
+        reply(caller.offsets(request.into_inner()).await)
     }
 
     async fn commit(&self, request: Request<v1::CommitRequest>) -> Reply<v1::CommitResponse> {
-        let generation = self.node.commit(request.into_inner()).await?;
+        let caller = caller(&request);
+        let generation = caller.commit(request.into_inner()).await?;
         Ok(Response::new(v1::CommitResponse { generation: generation.0 }))
     }
 
     async fn decide(&self, request: Request<v1::DecideRequest>) -> Reply<v1::DecideResponse> {
-        reply(self.node.decide(request.into_inner()).await)
+        let caller = caller(&request);
+        reply(caller.decide(request.into_inner()).await)
     }
 
     async fn checks(&self, request: Request<v1::ChecksRequest>) -> Reply<Self::ChecksStream> {
-        let checker = self.node.checker(request.into_inner().producer_group)?;
-        Ok(Response::new(streams::checks(self.node.clone(), checker)))
+        let caller = caller(&request);
+        let checker = caller.checker(request.into_inner().producer_group)?;
+        Ok(Response::new(streams::checks(caller, checker)))
     }
 }
 

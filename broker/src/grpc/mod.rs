@@ -6,16 +6,27 @@ mod admin;
 mod broker;
 mod receipt;
 mod streams;
+mod users;
 
 use std::{sync::Arc, time::Duration};
 
-use apogee_proto::v1::{self, admin_server::AdminServer, broker_server::BrokerServer};
+use apogee_proto::v1::{
+    self, admin_server::AdminServer, broker_server::BrokerServer, users_server::UsersServer,
+};
 use tokio::sync::Semaphore;
 use tonic::{
-    Code, Response, Status, body::Body, codegen::http, service::Routes, transport::Server,
+    Code, Request, Response, Status,
+    body::Body,
+    codegen::http,
+    service::{Routes, interceptor::InterceptedService},
+    transport::Server,
 };
 
-use crate::{engine, node::Node, transport::Listener};
+use crate::{
+    engine::{self, access::Credentials},
+    node::{Caller, Gate},
+    transport::{Ends, Listener},
+};
 
 /// A stream of sends can fill only its own window, so acks on the same connection still flow.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
@@ -31,25 +42,25 @@ type Reply<T> = Result<Response<T>, Status>;
 
 #[derive(Debug)]
 struct Service {
-    node: Arc<Node>,
     /// A unary request is read whole before it can be made to wait, so those that wait need a bound.
     unary_bytes: Semaphore,
 }
 
-/// The services of `apogee.v1`. A request must carry its connection's [`crate::transport::Ends`].
-pub fn routes(node: &Arc<Node>) -> Routes {
-    let request_bytes_max = node.settings().request_bytes_max();
-    let service =
-        Arc::new(Service { node: node.clone(), unary_bytes: Semaphore::new(UNARY_BYTES_MAX) });
-    Routes::new(
-        BrokerServer::from_arc(service.clone()).max_decoding_message_size(request_bytes_max),
-    )
-    .add_service(AdminServer::from_arc(service).max_decoding_message_size(request_bytes_max))
+/// The services of `apogee.v1`. A request must carry its connection's [`Ends`].
+pub fn routes(gate: &Gate) -> Routes {
+    let request_bytes_max = gate.settings().request_bytes_max();
+    let service = Arc::new(Service { unary_bytes: Semaphore::new(UNARY_BYTES_MAX) });
+    let broker =
+        BrokerServer::from_arc(service.clone()).max_decoding_message_size(request_bytes_max);
+    let admin = AdminServer::from_arc(service.clone()).max_decoding_message_size(request_bytes_max);
+    Routes::new(signed_in(gate, broker))
+        .add_service(signed_in(gate, admin))
+        .add_service(signed_in(gate, UsersServer::from_arc(service)))
 }
 
-/// Serves `node` until it stops and the open calls have ended.
-pub async fn serve(node: Arc<Node>, listener: Listener) -> Result<(), tonic::transport::Error> {
-    let request_bytes_max = node.settings().request_bytes_max();
+/// Serves the node until it stops and the open calls have ended.
+pub async fn serve(gate: Gate, listener: Listener) -> Result<(), tonic::transport::Error> {
+    let request_bytes_max = gate.settings().request_bytes_max();
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<BrokerServer<Service>>().await;
     health.set_serving::<AdminServer<Service>>().await;
@@ -72,15 +83,37 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> Result<(), tonic::tra
                 None => response,
             }
         }))
-        .add_routes(routes(&node))
-        .add_service(crate::rocketmq::Service::new(node.clone()))
+        .add_routes(routes(&gate))
+        .add_service(crate::rocketmq::Service::new(gate.clone()))
         .add_service(health_service)
         .add_service(reflection().build_v1().expect("the descriptors are valid"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are valid"))
         .serve_with_incoming_shutdown(listener.incoming(), async {
-            node.stopping().await;
+            gate.stopping().await;
         })
         .await
+}
+
+fn signed_in<S>(gate: &Gate, service: S) -> InterceptedService<S, SigningIn> {
+    InterceptedService::new(service, SigningIn(gate.clone()))
+}
+
+/// Signs a call in by its headers, so that nothing of a stranger's request is read.
+#[derive(Clone, Debug)]
+struct SigningIn(Gate);
+
+impl tonic::service::Interceptor for SigningIn {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        let header = request.metadata().get("authorization");
+        let credentials = header.map(|header| Credentials::from_basic(header.as_bytes()));
+        let caller = self.0.sign_in(Ends::of(&request), credentials.as_ref())?;
+        request.extensions_mut().insert(caller);
+        Ok(request)
+    }
+}
+
+fn caller<T>(request: &Request<T>) -> Caller {
+    request.extensions().get::<Caller>().expect("every service signs its calls in").clone()
 }
 
 impl From<engine::Error> for Status {

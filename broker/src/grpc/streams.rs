@@ -14,7 +14,7 @@ use tonic::{Status, Streaming, codegen::BoxStream};
 use super::explain;
 use crate::{
     engine::Error,
-    node::{Checker, Consumer, Node, Pending, Reader},
+    node::{Caller, Checker, Following, Membership, Pending},
 };
 
 /// How many requests of one stream may await their confirmation.
@@ -47,27 +47,27 @@ impl Backlog {
 }
 
 /// Sequences sends in the order in which they come, and answers them in that order.
-pub fn sends(node: Arc<Node>, requests: Streaming<v1::SendRequest>) -> Outgoing<v1::SendReply> {
-    let sequenced = stream::unfold(Some((node, requests, Backlog::new())), async |open| {
-        let (node, mut requests, backlog) = open?;
+pub fn sends(caller: Caller, requests: Streaming<v1::SendRequest>) -> Outgoing<v1::SendReply> {
+    let sequenced = stream::unfold(Some((caller, requests, Backlog::new())), async |open| {
+        let (caller, mut requests, backlog) = open?;
         let request = tokio::select! {
             biased;
-            error = node.stopping() => Err(error.into()),
+            error = caller.ended() => Err(error.into()),
             request = requests.message() => request.transpose()?,
         };
         let pending = match request {
-            Ok(request) => Ok(match sequence(node.clone(), request).await {
+            Ok(request) => Ok(match sequence(caller.clone(), request).await {
                 Ok(sent) => {
                     Ok(backlog.admit(sent, |it| it.placements.len() + it.refusals.len()).await)
                 }
                 Err(error) => Err(error),
             }),
-            Err(status) => Err(explain(status, node.settings().request_bytes_max())),
+            Err(status) => Err(explain(status, caller.settings().request_bytes_max())),
         };
-        let open = pending.is_ok().then(|| (node.clone(), requests, backlog));
+        let open = pending.is_ok().then(|| (caller.clone(), requests, backlog));
         let confirmed = async move {
             let pending = pending?;
-            let (result, permit) = match async { node.confirm(pending?).await }.await {
+            let (result, permit) = match async { caller.confirm(pending?).await }.await {
                 Ok((stored, permit)) => (send_reply::Result::Stored(stored), Some(permit)),
                 // The outcome is unknown, so the client must reconnect and send it again.
                 Err(error) if error.code() == ErrorCode::Unavailable => return Err(error.into()),
@@ -83,10 +83,10 @@ pub fn sends(node: Arc<Node>, requests: Streaming<v1::SendRequest>) -> Outgoing<
 /// A stream is not polled while its client leaves replies unread. So a send that must wait does so
 /// in a task of its own, or it would keep the room in the log that it was granted from all others.
 async fn sequence(
-    node: Arc<Node>,
+    caller: Caller,
     request: v1::SendRequest,
 ) -> Result<Pending<v1::SendResponse>, Error> {
-    let mut send = Box::pin(async move { node.send(request).await });
+    let mut send = Box::pin(async move { caller.send(request).await });
     if let Some(sent) = send.as_mut().now_or_never() {
         return sent;
     }
@@ -96,11 +96,11 @@ async fn sequence(
 }
 
 pub fn subscription(
-    node: Arc<Node>,
+    caller: Caller,
     address: String,
     mut requests: Streaming<v1::SubscribeRequest>,
 ) -> Outgoing<v1::SubscribeResponse> {
-    spawn(node.clone(), |outbox| async move {
+    spawn(caller.clone(), |outbox| async move {
         let Some(subscribe_request::Kind::Join(join)) =
             requests.message().await?.and_then(|request| request.kind)
         else {
@@ -109,7 +109,7 @@ pub fn subscription(
             )
             .into());
         };
-        let consumer = node.subscribe(&join, address).await?;
+        let consumer = caller.subscribe(&join, address).await?;
         let resumed = match &join.resume {
             Some(settle) => Some(consumer.settle(settle).await?),
             None => None,
@@ -149,7 +149,7 @@ pub fn subscription(
         };
         let confirm = async {
             while let Some(pending) = confirmations.recv().await {
-                let (settled, _permit) = node.confirm(pending).await?;
+                let (settled, _permit) = caller.confirm(pending).await?;
                 if settled.id != 0 {
                     respond(&outbox, Kind::Settled(settled)).await;
                 }
@@ -162,10 +162,9 @@ pub fn subscription(
 }
 
 /// Leases nothing until the last delivery is on its way, so a client that does not read holds little.
-async fn deliver(consumer: &Consumer, outbox: &Outbox<v1::SubscribeResponse>) -> Error {
+async fn deliver(consumer: &Membership, outbox: &Outbox<v1::SubscribeResponse>) -> Error {
     loop {
-        drop(outbox.reserve().await);
-        match consumer.next().await {
+        match consumer.next(outbox.reserve()).await {
             Ok(deliveries) => {
                 for delivery in deliveries {
                     respond(outbox, Kind::Delivery(delivery)).await;
@@ -181,11 +180,11 @@ async fn respond(outbox: &Outbox<v1::SubscribeResponse>, kind: Kind) {
 }
 
 pub fn reading(
-    node: Arc<Node>,
-    mut reader: Reader,
+    caller: Caller,
+    mut reader: Following,
     first: v1::ReadResponse,
 ) -> Outgoing<v1::ReadResponse> {
-    spawn(node, |outbox| async move {
+    spawn(caller, |outbox| async move {
         put(&outbox, first).await;
         loop {
             put(&outbox, reader.next().await?).await;
@@ -193,8 +192,8 @@ pub fn reading(
     })
 }
 
-pub fn checks(node: Arc<Node>, mut checker: Checker) -> Outgoing<v1::Check> {
-    spawn(node, |outbox| async move {
+pub fn checks(caller: Caller, mut checker: Checker) -> Outgoing<v1::Check> {
+    spawn(caller, |outbox| async move {
         loop {
             drop(outbox.reserve().await);
             put(&outbox, checker.next().await?).await;
@@ -202,8 +201,9 @@ pub fn checks(node: Arc<Node>, mut checker: Checker) -> Outgoing<v1::Check> {
     })
 }
 
-/// Runs `work` as a task of its own until it ends, its client leaves or the node stops.
-fn spawn<T, F>(node: Arc<Node>, work: impl FnOnce(Outbox<T>) -> F) -> Outgoing<T>
+/// Runs `work` as a task of its own until it ends, its client leaves or is shut out, or the
+/// node stops.
+fn spawn<T, F>(caller: Caller, work: impl FnOnce(Outbox<T>) -> F) -> Outgoing<T>
 where
     T: Send + 'static,
     F: Future<Output = Result<(), Status>> + Send + 'static,
@@ -215,7 +215,7 @@ where
             biased;
             result = work => result,
             () = outbox.closed() => Ok(()),
-            error = node.stopping() => Err(error.into()),
+            error = caller.ended() => Err(error.into()),
         };
         if let Err(status) = result {
             outbox.send(Err(status)).await.ok();

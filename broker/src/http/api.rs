@@ -3,7 +3,7 @@
 //! A request is turned into its gRPC form by the descriptors, and handed to the gRPC services
 //! within this process with its credentials. So a new call or field needs no code here.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use apogee_proto::v1::{self, ErrorCode};
 use axum::{
@@ -22,7 +22,7 @@ use tonic::{Code, Status, service::Routes};
 use tower::ServiceExt;
 
 use super::REQUEST_TIME_MAX;
-use crate::{engine::limits::abridged, grpc, node::Node, transport::Ends};
+use crate::{engine::limits::abridged, grpc, node::Gate, transport::Ends};
 
 /// The API is for operating a broker. Messages in bulk go by gRPC.
 const REQUEST_BYTES_MAX: usize = 1 << 20;
@@ -36,10 +36,10 @@ static DESCRIPTORS: LazyLock<DescriptorPool> = LazyLock::new(|| {
     DescriptorPool::decode(apogee_proto::DESCRIPTORS).expect("the descriptors are valid")
 });
 
-pub fn routes(node: &Arc<Node>) -> Router {
+pub fn routes(gate: &Gate) -> Router {
     let answer =
         async |state, path, request| call(state, path, request).await.unwrap_or_else(refuse);
-    Router::new().route("/api/{service}/{method}", post(answer)).with_state(grpc::routes(node))
+    Router::new().route("/api/{service}/{method}", post(answer)).with_state(grpc::routes(gate))
 }
 
 async fn call(

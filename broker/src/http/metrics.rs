@@ -6,9 +6,9 @@ use std::{cmp::Reverse, sync::Arc};
 
 use apogee_proto::v1::{self, ErrorCode};
 use axum::{
-    Router,
+    Extension, Router,
     extract::State,
-    http::header,
+    http::{HeaderMap, header},
     response::{IntoResponse, Response},
     routing::get,
 };
@@ -20,9 +20,9 @@ use super::{
     process,
 };
 use crate::{
-    engine::Error,
-    node::{Node, Survey, meters::Meters},
-    transport::Protocol,
+    engine::{Error, access::Credentials},
+    node::{Gate, Survey, meters::Meters},
+    transport::{Ends, Protocol},
 };
 
 /// A name, its help, and where its value comes from.
@@ -66,15 +66,18 @@ const USUAL_REFUSALS: [ErrorCode; 4] =
 
 #[derive(Debug)]
 struct Scraper {
-    node: Arc<Node>,
+    gate: Gate,
     cap: usize,
     /// Scrapes take turns, so that many at once cost no more memory than one.
     turn: tokio::sync::Mutex<()>,
 }
 
-pub fn routes(node: &Arc<Node>, cap: usize) -> Router {
-    let scraper = Scraper { node: node.clone(), cap, turn: Default::default() };
-    let answer = async |State(scraper): State<Arc<Scraper>>| match scraper.scrape().await {
+pub fn routes(gate: &Gate, cap: usize) -> Router {
+    let scraper = Scraper { gate: gate.clone(), cap, turn: Default::default() };
+    let answer = async |State(scraper): State<Arc<Scraper>>, Extension(ends), headers| match scraper
+        .scrape(ends, headers)
+        .await
+    {
         Ok(page) => ([(header::CONTENT_TYPE, CONTENT_TYPE)], page.0).into_response(),
         Err(error) => refuse(&error.into()),
     };
@@ -86,9 +89,12 @@ fn refuse(status: &Status) -> Response {
 }
 
 impl Scraper {
-    async fn scrape(&self) -> Result<Page, Error> {
+    async fn scrape(&self, ends: Ends, headers: HeaderMap) -> Result<Page, Error> {
+        let header = headers.get(header::AUTHORIZATION);
+        let credentials = header.map(|header| Credentials::from_basic(header.as_bytes()));
+        let caller = self.gate.sign_in(ends, credentials.as_ref())?;
+        let (node, cap) = (caller.monitor()?.clone(), self.cap);
         let _turn = self.turn.lock().await;
-        let (node, cap) = (self.node.clone(), self.cap);
         let survey = node.survey().await?;
         let write = move || {
             let mut page = Page::default();

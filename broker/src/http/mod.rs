@@ -14,10 +14,11 @@ mod process;
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Router,
+    Extension, Router,
     extract::{Request, State},
-    http::StatusCode,
-    middleware,
+    http::{HeaderValue, StatusCode, header},
+    middleware::{self, Next},
+    response::Response,
     routing::get,
 };
 use hyper::server::conn::http1;
@@ -28,7 +29,10 @@ use hyper_util::{
 use tokio::task::JoinSet;
 use tower::ServiceExt;
 
-use crate::{node::Node, transport::Listener};
+use crate::{
+    node::Gate,
+    transport::{Ends, Listener},
+};
 
 const CONNECTIONS_MAX: usize = 1024;
 /// How long a request's head, or its body, may take to arrive. Also how long a connection may idle.
@@ -43,24 +47,25 @@ pub struct Options {
     pub metrics_cap: usize,
 }
 
-/// Serves `node` until it stops.
-pub async fn serve(node: Arc<Node>, listener: Listener, options: Options) {
+/// Serves the node until it stops.
+pub async fn serve(gate: Gate, listener: Listener, options: Options) {
     tokio::select! {
-        () = accept(listener, routes(&node, options)) => {}
-        _ = node.stopping() => {}
+        () = accept(listener, routes(&gate, options)) => {}
+        _ = gate.stopping() => {}
     }
 }
 
-/// Everything that the port answers for `node`. From here on the node records its trends.
-pub fn routes(node: &Arc<Node>, options: Options) -> Router {
-    tokio::spawn(node.clone().record_trends());
+/// Everything that the port answers. From here on the node records its trends.
+pub fn routes(gate: &Gate, options: Options) -> Router {
+    tokio::spawn(gate.clone().record_trends());
     let health = Router::new()
         .route("/livez", get(async || "alive\n"))
         .route("/readyz", get(readiness))
-        .with_state(node.clone());
+        .with_state(gate.clone());
     assets::routes()
-        .merge(api::routes(node))
-        .merge(metrics::routes(node, options.metrics_cap))
+        .merge(api::routes(gate))
+        .merge(metrics::routes(gate, options.metrics_cap))
+        .layer(middleware::from_fn_with_state(gate.clone(), invite))
         .fallback((
             StatusCode::NOT_FOUND,
             "there is no such page; see /, /metrics, /livez or /readyz\n",
@@ -91,8 +96,31 @@ async fn accept(mut listener: Listener, routes: Router) {
     }
 }
 
-async fn readiness(State(node): State<Arc<Node>>) -> (StatusCode, String) {
-    match node.check_ready().await {
+/// A 401 makes a browser ask its user for a secret, so it is given only where one can safely go.
+async fn invite(
+    State(gate): State<Gate>,
+    Extension(ends): Extension<Ends>,
+    request: Request,
+    next: Next,
+) -> Response {
+    // The console has a form of its own.
+    let is_console = request.uri().path().starts_with("/api/");
+    let mut response = next.run(request).await;
+    match response.status() {
+        StatusCode::UNAUTHORIZED if !gate.takes_credentials(ends) => {
+            *response.status_mut() = StatusCode::FORBIDDEN;
+        }
+        StatusCode::UNAUTHORIZED if !is_console => {
+            let challenge = HeaderValue::from_static(r#"Basic realm="Apogee", charset="UTF-8""#);
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
+        }
+        _ => {}
+    }
+    response
+}
+
+async fn readiness(State(gate): State<Gate>) -> (StatusCode, String) {
+    match gate.check_ready().await {
         Ok(()) => (StatusCode::OK, "ready\n".into()),
         Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason + "\n"),
     }

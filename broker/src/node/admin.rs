@@ -58,14 +58,6 @@ impl Node {
         self.show_groups(Effort::thorough()).await
     }
 
-    pub async fn seek(&self, request: &v1::SeekRequest) -> Result<v1::Group> {
-        self.move_group(request).await?;
-        let v1::SeekRequest { group, topic, queue, to, .. } = request;
-        let to = to.and_then(|to| to.at).map(tracing::field::debug);
-        tracing::info!(group, topic, queue, to, "moved a group");
-        self.group(&request.group).await
-    }
-
     pub async fn delete_group(&self, request: &v1::DeleteGroupRequest) -> Result<()> {
         let name = SubscriptionName {
             group: &request.name,

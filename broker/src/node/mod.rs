@@ -1,12 +1,14 @@
 //! One running broker: the engine, joined to the clock, the disk and the async runtime.
 //!
-//! Front ends call a [`Node`] and nothing else. It speaks in the types of `apogee.v1`, which are the
-//! broker's own vocabulary, and leaves every rule to the engine.
+//! Front ends hold a [`Gate`], and reach the [`Node`] as a [`Caller`] whose rights are checked. It
+//! speaks in the types of `apogee.v1`, the broker's own vocabulary, and leaves every rule to the engine.
 
 mod admin;
+mod caller;
 mod consume;
 mod dead_letters;
 mod dispatch;
+mod gate;
 mod lag;
 mod log;
 pub mod meters;
@@ -30,8 +32,10 @@ use std::sync::Arc;
 
 use apogee_proto::v1;
 use apogee_storage::{Disk, FlushMode, StoreError};
+pub use caller::{Caller, Following, Membership};
 pub use consume::Receipt;
 pub use dispatch::Consumer;
+pub use gate::Gate;
 pub use log::{Pending, Watcher};
 pub use pull::Reader;
 pub use pulling::GroupQueue;

@@ -16,15 +16,14 @@ use crate::engine::{
 };
 
 impl Node {
-    /// Stores the next copy of the message with this number, and answers once that is durable.
+    /// Stores the next copy of a message that was found by its number, and answers once that is durable.
     /// The copy gets the property `mark`, unless it has one of that name.
     pub async fn send_back(
         &self,
-        number: u64,
+        (topic, run): (String, v1::Run),
         request: &SendBack,
         mark: (String, String),
     ) -> Result<()> {
-        let (topic, run) = self.message_numbered(number).await?;
         let mut stored = Single::of(&run).stored(&topic);
         stored.message.get_or_insert_default().properties.entry(mark.0).or_insert(mark.1);
         self.store_copy(stored, request).await.map(drop)

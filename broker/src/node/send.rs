@@ -24,26 +24,32 @@ pub enum Repeats {
 
 impl Node {
     /// Checks and sequences a send. Sends are stored in the order in which this returns.
-    pub async fn send(&self, request: v1::SendRequest) -> Result<Pending<v1::SendResponse>> {
-        self.metered_send(request, None).await
+    pub async fn send(
+        &self,
+        request: v1::SendRequest,
+        user: &str,
+    ) -> Result<Pending<v1::SendResponse>> {
+        self.metered_send(request, user, None).await
     }
 
     /// As [`Self::send`], for clients that number no requests.
     pub async fn send_unnumbered(
         &self,
         request: v1::SendRequest,
+        user: &str,
         repeats: Repeats,
     ) -> Result<Pending<v1::SendResponse>> {
-        self.metered_send(request, Some(repeats)).await
+        self.metered_send(request, user, Some(repeats)).await
     }
 
     async fn metered_send(
         &self,
         request: v1::SendRequest,
+        user: &str,
         repeats: Option<Repeats>,
     ) -> Result<Pending<v1::SendResponse>> {
         let (meters, arrived, bytes) = (self.meters(), Instant::now(), request.batch.len());
-        let sent = self.sequence_send(request, repeats).await;
+        let sent = self.sequence_send(request, user, repeats).await;
         let mut pending = sent.inspect_err(|error| meters.count_refusal(error))?;
         meters.sent.add(pending.peek().placements.iter().map(|own| u64::from(own.count)).sum());
         meters.sent_bytes.add(bytes as u64);
@@ -54,11 +60,13 @@ impl Node {
     async fn sequence_send(
         &self,
         request: v1::SendRequest,
+        user: &str,
         repeats: Option<Repeats>,
     ) -> Result<Pending<v1::SendResponse>> {
         Sequencer::check_send(&request)?;
-        let v1::SendRequest { topic, batch, queue, mut sequence, independent, mut transaction } =
+        let v1::SendRequest { topic, batch, queue, mut sequence, independent, transaction } =
             request;
+        let mut transaction = transaction.map(|own| (own, user));
         let mut permit = Some(self.log.admit(batch.len()).await?);
         let order_queues = |ledger: &Ledger| match (ledger.find_topic(&topic), queue) {
             (Some(topic), _) => {

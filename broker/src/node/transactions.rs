@@ -14,7 +14,7 @@ use apogee_storage::{MessageNumber, QueueId, Store, TopicId};
 
 use super::{Node, reads, send::refusal};
 use crate::engine::{
-    Error, QueueKind, Result,
+    Error, Ledger, QueueKind, Result,
     copies::Copies,
     excerpt::{Room, Single, singles},
     ledger::OpenTransaction,
@@ -39,7 +39,12 @@ struct Decision {
 type Aimed = (Decision, QueueId, u64);
 
 impl Node {
-    pub async fn decide(&self, request: v1::DecideRequest) -> Result<v1::DecideResponse> {
+    /// Only the transactions that `may_decide` picks, by topic and sender, are known.
+    pub async fn decide(
+        &self,
+        request: v1::DecideRequest,
+        may_decide: impl Fn(&Ledger, TopicId, &str) -> bool + Send + 'static,
+    ) -> Result<v1::DecideResponse> {
         let decisions =
             (0..).zip(&request.decisions).map(|(index, decision)| match decision.verdict() {
                 Verdict::Unspecified => Err(Error::InvalidArgument(
@@ -61,6 +66,7 @@ impl Node {
                 match ledger
                     .transactions()
                     .get(&decision.number)
+                    .filter(|half| may_decide(&ledger, half.topic, &half.user))
                     .filter(|_| seen.insert(decision.number))
                 {
                     Some(half) => open.entry(half.topic).or_default().push((
@@ -87,7 +93,7 @@ impl Node {
             for Decision { index, number, commit } in closed {
                 let is_half = |&(topic, queue, _): &(TopicId, _, _)| {
                     let ledger = log.ledger();
-                    let decided = ledger.topic(topic).is_some()
+                    let decided = may_decide(&ledger, topic, "")
                         && !ledger.transactions().contains_key(&number);
                     decided && matches!(QueueKind::of(queue), QueueKind::Halves(_))
                 };
@@ -167,23 +173,13 @@ impl Node {
         Ok(())
     }
 
-    pub fn checker(self: &Arc<Self>, producer_group: String) -> Result<Checker> {
-        limits::check_group_name("producer group", &producer_group)?;
-        Ok(self.checker_of(move |open, _| *open.producer_group == producer_group))
-    }
-
-    /// Finds checks for the transactions that `answerable` picks, given each with its topic's name.
-    /// It is called under the ledger's lock.
+    /// Finds checks for the transactions that `answerable` picks, under the ledger's lock.
     pub fn checker_of(
         self: &Arc<Self>,
-        answerable: impl Fn(&OpenTransaction, &str) -> bool + Send + Sync + 'static,
+        answerable: impl Fn(&Ledger, &OpenTransaction) -> bool + Send + Sync + 'static,
     ) -> Checker {
         let (node, answerable) = (self.clone(), Box::new(answerable));
         Checker { node, answerable, from: MessageNumber(0), due: VecDeque::new() }
-    }
-
-    pub async fn recheck(&self, transaction: u64) -> Result<()> {
-        self.log.perform(|sequencer| sequencer.recheck(MessageNumber(transaction))).await
     }
 
     pub async fn list_transactions(
@@ -261,7 +257,7 @@ pub struct Checker {
     due: VecDeque<MessageNumber>,
 }
 
-type Answerable = dyn Fn(&OpenTransaction, &str) -> bool + Send + Sync;
+type Answerable = dyn Fn(&Ledger, &OpenTransaction) -> bool + Send + Sync;
 
 impl std::fmt::Debug for Checker {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -279,6 +275,14 @@ impl Checker {
             };
             let log = &self.node.log;
             let checked = log.perform(|sequencer| {
+                let ledger = sequencer.ledger();
+                if !ledger
+                    .transactions()
+                    .get(&number)
+                    .is_some_and(|open| (self.answerable)(ledger, open))
+                {
+                    return Ok(None);
+                }
                 let Some(count) = sequencer.check(number) else { return Ok(None) };
                 let open = sequencer.ledger().transactions()[&number].clone();
                 Ok(sequencer
@@ -306,11 +310,7 @@ impl Checker {
         let ledger = self.node.log.ledger();
         let mut open = ledger.transactions().range(self.from..);
         for (&number, open) in open.by_ref().take(CHECKER_STRIDE) {
-            if open.wants_check(&self.node.settings, now)
-                && ledger
-                    .topic(open.topic)
-                    .is_some_and(|own| (self.answerable)(open, &own.spec.name))
-            {
+            if open.wants_check(&self.node.settings, now) && (self.answerable)(&ledger, open) {
                 self.due.push_back(number);
             }
         }

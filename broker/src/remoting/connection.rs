@@ -14,7 +14,7 @@ use std::{
 };
 
 use bytes::{Buf, BytesMut};
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{
     io::{AsyncReadExt, AsyncWrite, AsyncWriteExt},
     task::{JoinSet, coop::unconstrained},
@@ -26,9 +26,10 @@ use super::{
     codes::request,
     frame::{self, Command, Malformed, RESPONSE},
     pull::{self, Pulls},
-    reply::{Answer, Ticket},
+    reply::{Answer, Refusal, Ticket},
     send::Sends,
     session::Session,
+    signature,
 };
 use crate::{
     engine::roster::{Link, SILENCE_MAX},
@@ -56,6 +57,8 @@ enum End {
     Stalled,
     #[error("the client would mistake a refusal for an answer: {0}")]
     HungUp(String),
+    #[error("its requests come from two users; give each client its own instance name")]
+    TwoUsers,
     #[error(transparent)]
     Socket(#[from] io::Error),
 }
@@ -80,6 +83,8 @@ struct Connection {
     tasks: JoinSet<Done>,
     task_bytes: usize,
     heard: Instant,
+    /// Resolves when its user loses a right. The client then connects anew, and joins what it may.
+    narrowed: BoxFuture<'static, ()>,
 }
 
 pub(super) async fn serve(front: Arc<Front>, link: Link, mut stream: Stream) {
@@ -93,6 +98,7 @@ pub(super) async fn serve(front: Arc<Front>, link: Link, mut stream: Stream) {
         tasks: JoinSet::new(),
         task_bytes: 0,
         heard: Instant::now(),
+        narrowed: std::future::pending().boxed(),
     };
     let ended = connection.run(&mut stream).await;
     // A one-way request takes effect even though its client has gone.
@@ -124,7 +130,7 @@ fn poll_move(
 impl Connection {
     async fn run(&mut self, stream: &mut Stream) -> Result<(), End> {
         let session = self.session.clone();
-        let mut stopping = pin!(session.node().stopping());
+        let mut stopping = pin!(session.front.gate.stopping());
         let mut alarm = pin!(tokio::time::sleep(QUIET));
         let (mut input, mut read_bytes) = (BytesMut::new(), READ_BYTES_MIN);
         let mut open = true;
@@ -190,6 +196,7 @@ impl Connection {
                     alarm.as_mut().reset(now + QUIET);
                 }
                 _ = &mut stopping, if open => open = false,
+                () = &mut self.narrowed, if open => open = false,
                 moved = moved => match moved? {
                     Moved::Out(bytes) => drop(self.out.drain(..bytes)),
                     Moved::In(0) if input.is_empty() => open = false,
@@ -226,11 +233,21 @@ impl Connection {
     async fn handle(&mut self, frame: &[u8]) -> Result<(), End> {
         let command = Command::parse(frame)?;
         let ticket = Ticket::of(&command);
-        let begun = match command.code {
-            _ if command.flag & RESPONSE != 0 => {
-                self.session.handle_response(&command);
-                Ok(())
+        if command.flag & RESPONSE != 0 {
+            self.session.handle_response(&command);
+            return Ok(());
+        }
+        let Session { front, ends, caller: first, .. } = &*self.session;
+        match (signature::sign_in(&front.gate, *ends, &command), first.get()) {
+            (Ok(caller), Some(first)) if caller.name() == first.name() => {}
+            (Ok(_), Some(_)) => return Err(End::TwoUsers),
+            (Ok(caller), None) => self.narrowed = first.get_or_init(|| caller).narrowed().boxed(),
+            (Err(error), _) => {
+                let answer = Err(Refusal::from(error).hanging_up(command.mistakes_refusals()));
+                return self.finish(Done::Answered { ticket, answer, request_bytes: 0 });
             }
+        }
+        let begun = match command.code {
             request::SEND | request::SEND_SHORT | request::SEND_BATCH => {
                 self.sends.begin(&command, &mut self.out).await
             }

@@ -9,7 +9,10 @@ use serde::{
     de::{self, MapAccess, Visitor},
 };
 
-use super::{codes::outcome, reply::Refusal};
+use super::{
+    codes::{outcome, request},
+    reply::Refusal,
+};
 
 /// Of a whole frame. Clients hang up on a larger one, too.
 pub const FRAME_BYTES_MAX: usize = 16 << 20;
@@ -72,6 +75,12 @@ pub struct Text<'a>(pub Cow<'a, str>);
 #[derive(Debug, Default)]
 pub struct Fields<'a>(Vec<(Text<'a>, Text<'a>)>);
 
+impl Fields<'_> {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (&*name.0, &*value.0))
+    }
+}
+
 /// The size of the frame that `bytes` begin with, once they tell it.
 pub fn frame_bytes(bytes: &[u8]) -> Result<Option<usize>, Malformed> {
     let Some(&length) = bytes.first_chunk() else { return Ok(None) };
@@ -131,6 +140,12 @@ impl<'a> Command<'a> {
     /// Go's client discards some answers, and takes others for success whatever they say.
     pub fn is_from_go(&self) -> bool {
         self.language.0 == "GO"
+    }
+
+    /// Java's client 4 takes any refusal of an offset for "no offset", and jumps to the end of the
+    /// queue. Go's commits past a message that it sends back, after any answer.
+    pub fn mistakes_refusals(&self) -> bool {
+        self.code == request::READ_OFFSET || self.code == request::SEND_BACK && self.is_from_go()
     }
 
     /// A field, unless it is absent or empty.

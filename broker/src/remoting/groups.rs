@@ -17,6 +17,7 @@ use super::{
 };
 use crate::engine::{
     self, Error, GroupId,
+    access::Need,
     limits::{BACKOFF_STEPS_MAX, abridged},
     record::GroupSpec,
 };
@@ -91,19 +92,22 @@ struct Place {
 }
 
 pub(super) async fn list(session: &Session) -> Answer {
-    session.node().settle().await?;
-    Ok(session.node().look(|ledger| {
-        let table: BTreeMap<_, _> =
-            ledger.groups().map(|own| (&own.name, Settings::from(own))).collect();
+    session.caller().settle().await?;
+    Ok(session.caller().with_grant(|grant| {
+        let ledger = grant.ledger();
+        let seen = ledger.groups().filter(|own| grant.allows(Need::SeeGroup(&own.name)));
+        let table: BTreeMap<_, _> = seen.map(|own| (&own.name, Settings::from(own))).collect();
         let version = json!({ "timestamp": ledger.time().0, "counter": table.len() });
-        Reply::json(&json!({ "subscriptionGroupTable": table, "dataVersion": version }))
-    }))
+        Ok(Reply::json(&json!({ "subscriptionGroupTable": table, "dataVersion": version })))
+    })?)
 }
 
 pub(super) async fn settings(session: &Session, command: &Command<'_>) -> Answer {
     let name = command.text("group")?;
-    session.node().settle().await?;
-    session.node().look(|ledger| Ok(Reply::json(&Settings::from(ledger.group_named(name)?))))
+    session.caller().settle().await?;
+    session.caller().look(Need::SeeGroup(name), |ledger| {
+        Ok(Reply::json(&Settings::from(ledger.group_named(name)?)))
+    })?
 }
 
 pub(super) async fn put(session: &Session, command: &Command<'_>) -> Answer {
@@ -125,27 +129,27 @@ pub(super) async fn put(session: &Session, command: &Command<'_>) -> Answer {
         }
         sequencer.put_group(&settings.group_name, edit)
     };
-    session.node().perform(put).await?;
+    session.caller().perform(Need::AdminGroup(&settings.group_name), put).await?;
     Ok(Reply::default())
 }
 
 pub(super) async fn delete(session: &Session, command: &Command<'_>) -> Answer {
     let request =
         v1::DeleteGroupRequest { name: command.text("groupName")?.into(), ..Default::default() };
-    match session.node().delete_group(&request).await {
+    match session.caller().delete_group(&request).await {
         Ok(()) | Err(Error::NoGroup(_)) => Ok(Reply::default()),
         Err(error) => Err(error.into()),
     }
 }
 
 pub(super) async fn progress(session: &Session, command: &Command<'_>) -> Answer {
-    let node = session.node();
-    node.settle().await?;
-    let topics = places(session, command.text("consumerGroup")?, command.get("topic"));
+    let caller = session.caller();
+    caller.settle().await?;
+    let topics = places(session, command.text("consumerGroup")?, command.get("topic"))?;
     let mut rows = Vec::new();
     for (topic, places) in &topics {
         let lasts = places.iter().map(|place| (place.queue, place.offset.wrapping_sub(1)));
-        let times = node.stored_times(topic, lasts.collect()).await?;
+        let times = caller.stored_times(topic, lasts.collect()).await?;
         rows.extend(places.iter().zip(times).map(|(place, time)| {
             let progress = json!({
                 "brokerOffset": place.end,
@@ -161,7 +165,7 @@ pub(super) async fn progress(session: &Session, command: &Command<'_>) -> Answer
 
 pub(super) fn connections(session: &Session, command: &Command<'_>) -> Answer {
     let group = command.text("consumerGroup")?;
-    session.node().rosters(|rosters| {
+    session.caller().rosters(Need::SeeGroup(group), |rosters| {
         let members: Vec<_> = rosters.members(group).map(|(_, member, _)| member).collect();
         let first = members.first().ok_or_else(|| {
             Refusal::new(outcome::OFFLINE, format!("group {:?} has no member", abridged(group)))
@@ -175,6 +179,7 @@ pub(super) fn connections(session: &Session, command: &Command<'_>) -> Answer {
             })
         });
         let interests = members.iter().rev().flat_map(|member| &member.topics);
+        let interests = interests.filter(|(topic, _)| session.caller().allows(Need::SeeTopic(topic)));
         let subscriptions: BTreeMap<_, _> = interests
             .map(|(topic, own)| (topic, Subscription::new(topic, &own.filter, own.version)))
             .collect();
@@ -185,7 +190,7 @@ pub(super) fn connections(session: &Session, command: &Command<'_>) -> Answer {
             "messageModel": if first.broadcast { "BROADCASTING" } else { "CLUSTERING" },
             "consumeFromWhere": Some(&first.profile.start).filter(|start| !start.is_empty()),
         })))
-    })
+    })?
 }
 
 pub(super) async fn reset(session: &Session, command: &Command<'_>) -> Answer {
@@ -197,8 +202,8 @@ pub(super) async fn reset(session: &Session, command: &Command<'_>) -> Answer {
         (None, Some(time_ms @ 0..)) => At::TimeMs(time_ms as u64),
         (None, _) => At::Latest(true),
     };
-    session.node().settle().await?;
-    session.node().look(|ledger| ledger.group_named(group).map(drop))?;
+    session.caller().settle().await?;
+    session.caller().look(Need::Member(group), |ledger| ledger.group_named(group).map(drop))??;
     let to = Some(v1::Start { at: Some(at) });
     let seek = v1::SeekRequest {
         group: group.into(),
@@ -207,17 +212,23 @@ pub(super) async fn reset(session: &Session, command: &Command<'_>) -> Answer {
         queue,
         ..Default::default()
     };
-    session.node().move_group(&seek).await?;
+    session.caller().move_group(&seek).await?;
     session.front.deliver_notices();
-    let places = places(session, group, Some(topic)).into_values().flatten();
+    let places = places(session, group, Some(topic))?.into_values().flatten();
     let moved = places.filter(|place| queue.is_none_or(|queue| queue == place.queue.0));
     let rows = moved.map(|place| (topic, place.queue.0, place.offset.into()));
     Ok(Reply::body(format!("{{{}}}", shapes::offset_table(rows))))
 }
 
 /// Where a group stands in each topic that it reads, or in `only` one.
-fn places(session: &Session, group: &str, only: Option<&str>) -> BTreeMap<String, Vec<Place>> {
-    session.node().look(|ledger| {
+fn places(
+    session: &Session,
+    group: &str,
+    only: Option<&str>,
+) -> engine::Result<BTreeMap<String, Vec<Place>>> {
+    session.caller().with_grant(|grant| {
+        grant.check(Need::SeeGroup(group))?;
+        let ledger = grant.ledger();
         let id = ledger.find_group(group).map(|group| GroupId(group.id));
         let subscriptions = id.into_iter().flat_map(|id| ledger.subscriptions_of(id));
         let of_topic = |subscription: &engine::ledger::Subscription| {
@@ -227,10 +238,11 @@ fn places(session: &Session, group: &str, only: Option<&str>) -> BTreeMap<String
                 offset: subscription.floor(queue).max(bounds.low),
                 end: bounds.end,
             });
-            let wanted =
-                subscription.member.is_empty() && only.is_none_or(|only| only == topic.spec.name);
+            let wanted = subscription.member.is_empty()
+                && only.is_none_or(|only| only == topic.spec.name)
+                && grant.allows(Need::SeeTopic(&topic.spec.name));
             wanted.then(|| (topic.spec.name.clone(), places.collect()))
         };
-        subscriptions.filter_map(of_topic).collect()
+        Ok(subscriptions.filter_map(of_topic).collect())
     })
 }

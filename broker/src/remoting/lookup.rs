@@ -13,7 +13,7 @@ use crate::{
 };
 
 pub(super) async fn by_key(session: &Session, command: &Command<'_>) -> Answer {
-    let (node, topic, key) = (session.node(), command.text("topic")?, command.text("key")?);
+    let (caller, topic, key) = (session.caller(), command.text("topic")?, command.text("key")?);
     let number =
         |name| Ok::<_, Refusal>(command.optional::<i64>(name)?.map(|own| own.max(0) as u64));
     let times_ms =
@@ -23,8 +23,8 @@ pub(super) async fn by_key(session: &Session, command: &Command<'_>) -> Answer {
         command.get("_UNIQUE_KEY_QUERY") == Some("true") || command.get("indexType") == Some("U");
     // A client makes up the time of an id from its digits, which is no use for ids of other kinds.
     let runs = match by_id {
-        true => node.search_queues(topic, Sought::Id(key.into()), 0..=u64::MAX, limit).await?,
-        false => node.search_queues(topic, Sought::Key(key.into()), times_ms, limit).await?,
+        true => caller.search_queues(topic, Sought::Id(key.into()), 0..=u64::MAX, limit).await?,
+        false => caller.search_queues(topic, Sought::Key(key.into()), times_ms, limit).await?,
     };
     let Some(newest) = runs.first() else {
         return Err(Refusal::new(outcome::NOT_FOUND, "no message in that time has this key"));
@@ -39,14 +39,14 @@ pub(super) async fn by_key(session: &Session, command: &Command<'_>) -> Answer {
         }
     }
     let fields = vec![
-        ("indexLastUpdateTimestamp", node.time().0.to_string()),
+        ("indexLastUpdateTimestamp", caller.time().0.to_string()),
         ("indexLastUpdatePhyoffset", newest.number.to_string()),
     ];
     Ok(Reply { fields, ..Reply::body(body) })
 }
 
 pub(super) async fn by_number(session: &Session, command: &Command<'_>) -> Answer {
-    let (topic, run) = session.node().message_numbered(command.required("offset")?).await?;
+    let (topic, run) = session.caller().message_numbered(command.required("offset")?).await?;
     let mut body = Vec::new();
     Records::new(&topic, session.store_host).put(&mut body, Single::of(&run), &[])?;
     Ok(Reply::body(body))

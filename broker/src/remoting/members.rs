@@ -17,6 +17,7 @@ use super::{
 use crate::{
     engine::{
         self,
+        access::Need,
         dispatcher::Identity,
         limits::abridged,
         roster::{self, Interest, Profile},
@@ -93,7 +94,7 @@ pub(super) async fn heartbeat(session: &Arc<Session>, command: &Command<'_>) -> 
             outcome = outcome.and(Err(error.into()));
         }
     }
-    let settled = session.node().settle().await;
+    let settled = session.caller().settle().await;
     session.front.deliver_notices();
     settled?;
     outcome
@@ -126,7 +127,7 @@ fn join(
             start: abridged(consumer.consume_from_where.as_str().unwrap_or_default()),
         },
     };
-    session.node().heartbeat(&consumer.group_name, session.link, heartbeat, barred)
+    session.caller().heartbeat(&consumer.group_name, session.link, heartbeat, barred)
 }
 
 pub(super) async fn unregister(session: &Session, command: &Command<'_>) -> Answer {
@@ -134,9 +135,9 @@ pub(super) async fn unregister(session: &Session, command: &Command<'_>) -> Answ
         session.checkers.lock().remove(group).inspect(|checker| checker.abort());
     }
     if let Some(group) = command.get("consumerGroup") {
-        session.node().leave(session.link, Some(group));
+        session.front.gate.leave(session.link, Some(group));
         session.front.deliver_notices();
-        session.node().settle().await?;
+        session.caller().settle().await?;
     }
     Ok(Reply::default())
 }
@@ -145,7 +146,9 @@ pub(super) fn list(session: &Session, command: &Command<'_>) -> Answer {
     let group = command.text("consumerGroup")?;
     // A client keeps its queues after a refusal. It gives them up when it is not in the list, and
     // then logs the list.
-    let peers = session.node().rosters(|rosters| rosters.peers(group, session.link));
+    let peers = session
+        .caller()
+        .rosters(Need::SeeGroup(group), |rosters| rosters.peers(group, session.link))?;
     let peers = peers.unwrap_or_else(|reason| vec![reason.to_string()]);
     if peers.is_empty() {
         return Err(Refusal::new(
@@ -162,24 +165,26 @@ pub(super) fn check_filter(command: &Command<'_>) -> Answer {
 }
 
 pub(super) async fn lock(session: &Session, command: &Command<'_>) -> Answer {
-    let (node, locking) = (session.node(), command.json::<Locking>()?);
-    let granted = node.lock_queues(session.link, &locking.client_id, locking.places())?;
-    let granted = locking.queues().zip(node.confirm(granted).await?).filter(|&(_, own)| own);
+    let (caller, locking) = (session.caller(), command.json::<Locking>()?);
+    let granted = caller.lock_queues(session.link, &locking.client_id, locking.places())?;
+    let granted = locking.queues().zip(caller.confirm(granted).await?).filter(|&(_, own)| own);
     Ok(Reply::json(&json!({ "lockOKMQSet": granted.map(|(queue, _)| queue).collect::<Vec<_>>() })))
 }
 
 pub(super) async fn unlock(session: &Session, command: &Command<'_>) -> Answer {
-    let (node, locking) = (session.node(), command.json::<Locking>()?);
-    node.confirm(node.unlock_queues(session.link, &locking.client_id, locking.places())?).await?;
+    let (caller, locking) = (session.caller(), command.json::<Locking>()?);
+    caller
+        .confirm(caller.unlock_queues(session.link, &locking.client_id, locking.places())?)
+        .await?;
     Ok(Reply::default())
 }
 
 impl Locking {
-    fn queues(&self) -> impl Iterator<Item = &Queue> {
+    fn queues(&self) -> impl Iterator<Item = &Queue> + Clone {
         self.mq_set.iter().flatten().filter(|queue| queue.broker_name == BROKER)
     }
 
-    fn places(&self) -> impl Iterator<Item = GroupQueue<'_>> {
+    fn places(&self) -> impl Iterator<Item = GroupQueue<'_>> + Clone {
         let group = &self.consumer_group;
         self.queues().map(|own| GroupQueue { group, topic: &own.topic, queue: own.queue_id })
     }

@@ -21,6 +21,7 @@ mod runtime;
 mod send;
 mod session;
 mod shapes;
+mod signature;
 #[cfg(test)]
 mod tests;
 mod topics;
@@ -39,7 +40,7 @@ use self::{
     runtime::Traffic,
     session::{Directory, Session},
 };
-use crate::{engine::roster::Link, node::Node, transport::Listener};
+use crate::{engine::roster::Link, node::Gate, transport::Listener};
 
 /// The names under which tools know this broker.
 const CLUSTER: &str = "DefaultCluster";
@@ -63,16 +64,16 @@ pub struct Advertised {
 /// What all connections share.
 #[derive(Debug)]
 struct Front {
-    node: Arc<Node>,
+    gate: Gate,
     advertised: Option<Advertised>,
     directory: Mutex<Directory>,
     traffic: Traffic,
 }
 
-/// Serves `node` until it stops and the requests under way are answered.
-pub async fn serve(node: Arc<Node>, mut listener: Listener, advertised: Option<Advertised>) {
+/// Serves the node until it stops and the requests under way are answered.
+pub async fn serve(gate: Gate, mut listener: Listener, advertised: Option<Advertised>) {
     let front = Arc::new(Front {
-        node,
+        gate,
         advertised,
         directory: Mutex::default(),
         traffic: Traffic::default(),
@@ -88,11 +89,11 @@ pub async fn serve(node: Arc<Node>, mut listener: Listener, advertised: Option<A
             }
             Some(_) = connections.join_next() => {}
             now = ticks.tick(), if !connections.is_empty() => {
-                front.node.tend_pulling();
+                front.gate.tend_pulling();
                 front.traffic.sample(now.into_std());
                 front.deliver_notices();
             }
-            _ = front.node.stopping() => break,
+            _ = front.gate.stopping() => break,
         }
     }
     drop(listener);

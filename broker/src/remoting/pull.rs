@@ -26,6 +26,7 @@ use super::{
 use crate::{
     engine::{
         self,
+        access::Need,
         excerpt::Single,
         filter::{Filter, Test},
         ledger::{Bounds, SubscriptionName},
@@ -158,7 +159,7 @@ impl Pulls {
         if flags & HAS_COMMIT != 0
             && let Ok(offset) = command.required::<i64>("commitOffset")?.try_into()
         {
-            self.session.node().note_offset(self.session.link, pull.place(), offset)?;
+            self.session.caller().note_offset(self.session.link, pull.place(), offset)?;
         }
         self.unanswered += 1;
         self.ready.push_back(pull);
@@ -195,9 +196,9 @@ impl Pulls {
                 false => (pull.messages_max, pull.bytes_max),
             };
             self.reads += 1;
-            let node = self.session.node().clone();
+            let caller = self.session.caller().clone();
             return Some(async move {
-                let read = node.read_queue(state, pull.offset, &filter, messages_max, bytes_max);
+                let read = caller.read_queue(state, pull.offset, &filter, messages_max, bytes_max);
                 let page = read.await.map(|(runs, next_offset)| {
                     let stale_at = Instant::now() + PAGE_AGE_MAX;
                     Page { runs: runs.into(), next_offset, filter, stale_at }
@@ -222,7 +223,7 @@ impl Pulls {
         pull: &Pull,
         out: &mut Vec<u8>,
     ) -> Result<Option<(QueueState, Arc<Filter>)>, Refusal> {
-        let terms = self.session.node().pull_terms(self.session.link, pull.place())?;
+        let terms = self.session.caller().pull_terms(self.session.link, pull.place())?;
         let bounds = terms.state.bounds;
         let asked = if pull.offset.cast_signed() < 0 { 0 } else { pull.offset };
         let offset = terms.moved_to.unwrap_or(asked).clamp(bounds.low, bounds.end);
@@ -238,10 +239,10 @@ impl Pulls {
     fn filter(&self, pull: &Pull, interest: Option<Interest>) -> Result<Arc<Filter>, Refusal> {
         let has_read_by_tags = || {
             let name = SubscriptionName { group: &pull.group, topic: &pull.topic, member: "" };
-            self.session.node().look(|ledger| {
+            self.session.caller().look(Need::Entry, |ledger| {
                 let filter = ledger.find_subscription(name).map(|own| Filter::new(own.filter()));
                 matches!(filter, Some(Ok(filter)) if !matches!(filter.test(), Test::Message(_)))
-            })
+            }) == Ok(true)
         };
         let remark = "the broker does not know this consumer's filter until its next heartbeat";
         match (&pull.filter, interest) {
@@ -264,7 +265,7 @@ impl Pulls {
         let watched = self.held.contains_key(&state.topic);
         self.held.entry(state.topic).or_default().push((pull, state.bounds));
         if !watched {
-            self.wake(state.topic, self.session.node().watch_topic(state.topic));
+            self.wake(state.topic, self.session.caller().watch_topic(state));
         }
     }
 
@@ -283,7 +284,8 @@ impl Pulls {
             self.held.remove(&id);
             return;
         }
-        self.session.node().look(|ledger| {
+        // If the user is gone, so is this connection in a moment.
+        let _ = self.session.caller().look(Need::Entry, |ledger| {
             let topic = ledger.topic(id);
             let changed = held.extract_if(.., |(pull, bounds)| {
                 topic.is_none_or(|topic| topic.bounds(QueueId(pull.queue)) != *bounds)

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::engine::{
     Error,
+    access::Need,
     limits::{ENVELOPE_BYTES_MAX, abridged},
 };
 
@@ -21,8 +22,9 @@ const RESPONSE_WAIT_MAX: Duration = Duration::from_secs(10);
 /// Passes a reply on to the client that waits for it. It is of no use later, so it is not stored.
 pub(super) fn reply(session: &Session, command: &Command<'_>) -> Answer {
     let names = Names::of(command);
+    session.caller().check(Need::Send(command.get(names.topic).unwrap_or_default()))?;
     let (size_bytes, limit_bytes) =
-        (command.body.len(), session.node().settings().message_bytes_max);
+        (command.body.len(), session.caller().settings().message_bytes_max);
     if size_bytes > limit_bytes {
         return Err(Error::MessageTooLarge { size_bytes, limit_bytes }.into());
     }
@@ -32,7 +34,7 @@ pub(super) fn reply(session: &Session, command: &Command<'_>) -> Answer {
         let remark = "a reply needs the property REPLY_TO_CLIENT, and 64 KiB of properties at most";
         Refusal::new(outcome::ILLEGAL_MESSAGE, remark)
     })?;
-    let (asker, now_ms) = (connected(session, client)?, session.node().time().0);
+    let (asker, now_ms) = (connected(session, client)?, session.caller().time().0);
     let properties = format!(
         "{}\u{2}{}\u{1}{now_ms}\u{2}",
         text.trim_end_matches('\u{2}'),
@@ -72,7 +74,14 @@ pub(super) fn reply(session: &Session, command: &Command<'_>) -> Answer {
 
 pub(super) async fn running_info(session: &Session, command: &Command<'_>) -> Answer {
     let (group, client) = (command.text("consumerGroup")?, command.text("clientId")?);
-    let response = connected(session, client)?.ask(request::RUNNING_INFO, |out| {
+    // A client answers for its whole process, with its settings and its threads.
+    let caller = session.caller();
+    caller.check(Need::SeeGroup(group))?;
+    let asked = connected(session, client)?;
+    if asked.caller().name() != caller.name() {
+        caller.check(Need::Monitor)?;
+    }
+    let response = asked.ask(request::RUNNING_INFO, |out| {
         out.text("consumerGroup", group);
         out.text("clientId", client);
         out.text("jstackEnable", command.get("jstackEnable").unwrap_or("false"));

@@ -78,7 +78,9 @@ impl From<Error> for Refusal {
             Error::NoTopic(_) => outcome::NO_TOPIC,
             Error::NoGroup(_) => outcome::NO_GROUP,
             Error::InvalidFilter { .. } => outcome::BAD_FILTER,
-            Error::Closed { .. } => outcome::NO_PERMISSION,
+            Error::Closed { .. } | Error::SignIn(_) | Error::Denied { .. } => {
+                outcome::NO_PERMISSION
+            }
             Error::InvalidArgument(_) | Error::InvalidName { .. } => outcome::BAD_PARAMETER,
             Error::InvalidMessage(_)
             | Error::MessageTooLarge { .. }

@@ -13,9 +13,10 @@ use super::{
 use crate::{
     engine::{
         self, Ledger,
+        access::Need,
         limits::{self, RETRY_PREFIX},
     },
-    node::Node,
+    node::Caller,
 };
 
 /// A producer that finds no route for its topic sends by the route of this one.
@@ -73,24 +74,28 @@ impl Offer {
 
 /// Creates a topic with the queues that its first producer has assumed.
 pub async fn create_on_first_use(
-    node: &Node,
+    caller: &Caller,
     name: &str,
     asked: Option<u32>,
 ) -> engine::Result<()> {
     let assumed = asked.unwrap_or(QUEUES_DEFAULT).clamp(1, TEMPLATE_QUEUES);
     let queues = Some(Offer::standing(name).map_or(assumed, |offer| offer.write_queues));
-    node.perform(|sequencer| match sequencer.ledger().find_topic(name) {
-        Some(_) => Ok(()),
-        None => sequencer
-            .create_topic(name, v1::TopicSettings { queues, ..Default::default() })
-            .map(drop),
-    })
-    .await
+    caller
+        .perform(Need::Send(name), |sequencer| match sequencer.ledger().find_topic(name) {
+            Some(_) => Ok(()),
+            None => sequencer
+                .create_topic(name, v1::TopicSettings { queues, ..Default::default() })
+                .map(drop),
+        })
+        .await
 }
 
 pub(super) fn route(session: &Session, command: &Command<'_>) -> Answer {
     let topic = command.text("topic")?;
-    let offer = session.node().look(|ledger| Offer::of(ledger, topic))?;
+    let offer = session.caller().with_grant(|grant| match grant.check(Need::SeeTopic(topic)) {
+        Ok(()) => Offer::of(grant.ledger(), topic),
+        Err(denied) => Offer::standing(topic).ok_or(denied),
+    })?;
     let standard = command.version >= STANDARD_JSON_VERSION
         || command.get("acceptStandardJsonOnly") == Some("true");
     let queues = json!({
@@ -126,14 +131,16 @@ fn broker(session: &Session, standard: bool) -> String {
 pub(super) fn value(session: &Session, command: &Command<'_>) -> Answer {
     let pins_queues = command.get("namespace") == Some(ORDER_NAMESPACE);
     match command.code {
-        request::GET_VALUE => session.node().look(|ledger| {
-            let topic = ledger
-                .find_topic(command.text("key")?)
-                .filter(|topic| pins_queues && topic.spec.ordered)
-                .ok_or_else(|| Refusal::new(outcome::NOT_FOUND, "no value has this key"))?;
-            let fields = vec![("value", format!("{BROKER}:{}", topic.write_queues()))];
-            Ok(Reply { fields, ..Reply::default() })
-        }),
+        request::GET_VALUE => {
+            session.caller().look(Need::SeeTopic(command.text("key")?), |ledger| {
+                let topic = ledger
+                    .find_topic(command.text("key")?)
+                    .filter(|topic| pins_queues && topic.spec.ordered)
+                    .ok_or_else(|| Refusal::new(outcome::NOT_FOUND, "no value has this key"))?;
+                let fields = vec![("value", format!("{BROKER}:{}", topic.write_queues()))];
+                Ok(Reply { fields, ..Reply::default() })
+            })?
+        }
         request::PUT_VALUE if !pins_queues => {
             Err(Refusal::new(outcome::UNSUPPORTED, "Apogee does not keep values for its clients"))
         }

@@ -12,6 +12,7 @@ use super::{
     reply::{Answer, Reply},
     session::Session,
 };
+use crate::engine::access::Need;
 
 /// A rate is taken over this long.
 const PERIOD: Duration = Duration::from_secs(10);
@@ -68,6 +69,7 @@ impl Meter {
 
 /// Apogee has no thread pools to queue for, and its totals run from its start and not by days.
 pub(super) fn show(session: &Session) -> Answer {
+    session.caller().check(Need::Monitor)?;
     let Traffic { sent, pulled } = &session.front.traffic;
     Ok(Reply::json(&json!({ "table": {
         "brokerVersionDesc": concat!("Apogee_", env!("CARGO_PKG_VERSION")),

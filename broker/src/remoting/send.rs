@@ -20,6 +20,7 @@ use super::{
 use crate::{
     engine::{
         Sequencer,
+        access::Need,
         limits::RETRY_PREFIX,
         retry::{SendBack, Wish},
     },
@@ -120,7 +121,7 @@ impl Sends {
     /// Sequences a send. It waits only while the log is behind, or to create a topic.
     pub async fn begin(&mut self, command: &Command<'_>, out: &mut Vec<u8>) -> Result<(), Refusal> {
         let (session, names, ticket) = (&self.session, Names::of(command), Ticket::of(command));
-        let (node, topic) = (session.node(), command.text(names.topic)?);
+        let (caller, topic) = (session.caller(), command.text(names.topic)?);
         let shared = Shared {
             system_flag: command.optional(names.system_flag)?.unwrap_or(0),
             born_at_ms: command.optional(names.born_at_ms)?.map_or(0, i64::cast_unsigned),
@@ -150,8 +151,8 @@ impl Sends {
         if let Some(group) = topic.strip_prefix(RETRY_PREFIX).filter(|_| !is_batch) {
             let retries_max = natural(command.optional(names.retries_max)?);
             let back = SendBack { group: group.into(), wish: Wish::Reject, retries_max };
-            if node.is_last_copy(&back, shared.retries) {
-                let placements = vec![Box::pin(node.bury_copy(send.batch, &back)).await?];
+            if caller.is_last_copy(&back, shared.retries)? {
+                let placements = vec![Box::pin(caller.bury_copy(send.batch, &back)).await?];
                 self.write(out, &Receipt { ticket, placements, id });
                 return Ok(());
             }
@@ -165,12 +166,12 @@ impl Sends {
                 check_after_ms: wishes.check_after_seconds.unwrap_or(0).saturating_mul(1000),
             });
         }
-        if node.look(|ledger| ledger.find_topic(topic).is_none()) {
+        if caller.look(Need::Send(topic), |ledger| ledger.find_topic(topic).is_none())? {
             Sequencer::check_send(&send)?;
             let queues = natural(command.optional(names.queues)?);
-            Box::pin(routes::create_on_first_use(node, topic, queues)).await?;
+            Box::pin(routes::create_on_first_use(caller, topic, queues)).await?;
         }
-        let (stored, pending) = node.send_unnumbered(send, Repeats::Ambiguous).await?.split();
+        let (stored, pending) = caller.send_unnumbered(send, Repeats::Ambiguous).await?.split();
         let receipt = Receipt { ticket, placements: stored.placements, id };
         self.unconfirmed += receipt.messages();
         self.line.push_back((pending, receipt));
@@ -183,7 +184,7 @@ impl Sends {
             // `confirm` reports a failure.
             let mut untimed = pending.clone();
             untimed.sent_at = None;
-            let _ = self.session.node().confirm(untimed).await;
+            let _ = self.session.caller().confirm(untimed).await;
         }
     }
 
@@ -192,7 +193,7 @@ impl Sends {
         let mut stored = 0;
         while let Some((pending, _)) = self.line.front()
             && let Some(outcome) =
-                unconstrained(self.session.node().confirm(pending.clone())).now_or_never()
+                unconstrained(self.session.caller().confirm(pending.clone())).now_or_never()
         {
             let (_, receipt) = self.line.pop_front().expect("it is the first");
             self.unconfirmed -= receipt.messages();
@@ -245,11 +246,10 @@ pub(super) async fn back(session: &Session, command: &Command<'_>) -> Answer {
             retries_max: natural(command.optional("maxReconsumeTimes")?),
         };
         let first = (property::FIRST_COPY.into(), record::copy_id(session.store_host, number));
-        session.node().send_back(number, &request, first).await?;
+        session.caller().send_back(number, &request, first).await?;
         Ok(Reply::default())
     };
-    // Go's client commits past the message after any answer.
-    sent.await.map_err(|refusal: Refusal| refusal.hanging_up(command.is_from_go()))
+    sent.await.map_err(|refusal: Refusal| refusal.hanging_up(command.mistakes_refusals()))
 }
 
 /// A field in which any number below zero means none.

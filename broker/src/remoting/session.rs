@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     net::SocketAddr,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicI32, Ordering},
     },
 };
@@ -26,7 +26,7 @@ use crate::{
         limits::CLIENT_NAME_BYTES_MAX,
         roster::{Link, Notice},
     },
-    node::Node,
+    node::Caller,
     transport::Ends,
 };
 
@@ -37,6 +37,9 @@ const MAIL_BYTES_MAX: usize = 4 << 20;
 pub(super) struct Session {
     pub front: Arc<Front>,
     pub link: Link,
+    pub ends: Ends,
+    /// Whoever made the first request that was let in. A connection serves no other user.
+    pub caller: OnceLock<Caller>,
     /// The client's address.
     pub peer: String,
     /// The broker's address, as this client is told it in routes.
@@ -78,7 +81,7 @@ impl Front {
     }
 
     pub fn deliver_notices(&self) {
-        let notices = self.node.take_notices();
+        let notices = self.gate.take_notices();
         let directory = self.directory.lock();
         for (link, notice) in notices {
             let Some((session, _)) = directory.sessions.get(&link) else { continue };
@@ -106,6 +109,8 @@ impl Session {
         let ip = advertised.and_then(|own| own.ip).unwrap_or(local.ip());
         let session = Arc::new(Self {
             link,
+            ends,
+            caller: OnceLock::new(),
             peer: ends.peer.to_string(),
             address: advertised.map_or(local.to_string(), |own| format!("{}:{port}", own.host)),
             store_host: SocketAddr::new(ip, port),
@@ -129,19 +134,23 @@ impl Session {
         }
         std::mem::take(&mut *self.checkers.lock()).values().for_each(AbortHandle::abort);
         self.askers.lock().clear();
-        self.node().leave(self.link, None);
+        self.front.gate.leave(self.link, None);
         self.front.deliver_notices();
     }
 
-    pub fn node(&self) -> &Arc<Node> {
-        &self.front.node
+    pub fn caller(&self) -> &Caller {
+        self.caller.get().expect("no request is handled before one is let in")
     }
 
-    /// Notes the id under which replies and tools can reach this client.
+    /// Notes the id under which replies and tools can reach this client, unless another user has it.
     pub fn introduce(&self, client: &str) {
         let Directory { sessions, clients } = &mut *self.front.directory.lock();
-        if let Some((_, known)) = sessions.get_mut(&self.link)
-            && known != client
+        let links = || (client.to_owned(), Link(0))..=(client.to_owned(), Link(u64::MAX));
+        let is_foreign =
+            |(_, link): &(_, Link)| sessions[link].0.caller().name() != self.caller().name();
+        if sessions.get(&self.link).is_some_and(|(_, known)| known != client)
+            && !clients.range(links()).next().is_some_and(is_foreign)
+            && let Some((_, known)) = sessions.get_mut(&self.link)
             && client.len() <= CLIENT_NAME_BYTES_MAX
         {
             clients.remove(&(std::mem::replace(known, client.into()), self.link));

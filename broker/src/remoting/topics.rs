@@ -13,15 +13,17 @@ use super::{
 };
 use crate::engine::{
     self, Error,
+    access::Need,
     message_type::{self, MessageType},
 };
 
 pub(super) async fn list(session: &Session) -> Answer {
-    session.node().settle().await?;
-    Ok(session.node().look(|ledger| {
-        let names: Vec<_> = ledger.topics().map(|topic| &topic.spec.name).collect();
-        Reply::json(&json!({ "topicList": names }))
-    }))
+    session.caller().settle().await?;
+    Ok(session.caller().with_grant(|grant| {
+        let names = grant.ledger().topics().map(|topic| &topic.spec.name);
+        let names: Vec<_> = names.filter(|name| grant.allows(Need::SeeTopic(name))).collect();
+        Ok(Reply::json(&json!({ "topicList": names })))
+    })?)
 }
 
 pub(super) async fn put(session: &Session, command: &Command<'_>) -> Answer {
@@ -47,13 +49,16 @@ pub(super) async fn put(session: &Session, command: &Command<'_>) -> Answer {
             }
         }
     };
-    session.node().perform(|sequencer| sequencer.put_topic(name, edit)).await?;
+    session
+        .caller()
+        .perform(Need::AdminTopic(name), |sequencer| sequencer.put_topic(name, edit))
+        .await?;
     Ok(Reply::default())
 }
 
 /// Tools delete a topic twice: at the broker, and at the name server.
 pub(super) async fn delete(session: &Session, command: &Command<'_>) -> Answer {
-    match session.node().delete_topic(command.text("topic")?).await {
+    match session.caller().delete_topic(command.text("topic")?).await {
         Ok(()) | Err(Error::NoTopic(_)) => Ok(Reply::default()),
         Err(error) => Err(error.into()),
     }
@@ -61,8 +66,8 @@ pub(super) async fn delete(session: &Session, command: &Command<'_>) -> Answer {
 
 pub(super) async fn settings(session: &Session, command: &Command<'_>) -> Answer {
     let name = command.text("topic")?;
-    session.node().settle().await?;
-    session.node().look(|ledger| {
+    session.caller().settle().await?;
+    session.caller().look(Need::SeeTopic(name), |ledger| {
         let offer = Offer::of(ledger, name)?;
         let spec = ledger.find_topic(name).map(|topic| topic.spec.clone()).unwrap_or_default();
         Ok(Reply::json(&json!({
@@ -75,16 +80,17 @@ pub(super) async fn settings(session: &Session, command: &Command<'_>) -> Answer
             "order": spec.ordered,
             "attributes": spec.attributes,
         })))
-    })
+    })?
 }
 
 pub(super) async fn stats(session: &Session, command: &Command<'_>) -> Answer {
-    let (node, name) = (session.node(), command.text("topic")?);
-    node.settle().await?;
-    let queues: Vec<_> =
-        node.look(|ledger| ledger.topic_named(name).map(|topic| topic.plain_queues().collect()))?;
+    let (caller, name) = (session.caller(), command.text("topic")?);
+    caller.settle().await?;
+    let queues: Vec<_> = caller.look(Need::SeeTopic(name), |ledger| {
+        ledger.topic_named(name).map(|topic| topic.plain_queues().collect())
+    })??;
     let lasts = queues.iter().map(|&(queue, bounds)| (queue, bounds.end.saturating_sub(1)));
-    let times = node.stored_times(name, lasts.collect()).await?;
+    let times = caller.stored_times(name, lasts.collect()).await?;
     let rows = queues.iter().zip(times).map(|((queue, bounds), time)| {
         let stats = json!({
             "minOffset": bounds.low,
@@ -98,11 +104,14 @@ pub(super) async fn stats(session: &Session, command: &Command<'_>) -> Answer {
 
 pub(super) async fn groups(session: &Session, command: &Command<'_>) -> Answer {
     let name = command.text("topic")?;
-    session.node().settle().await?;
-    Ok(session.node().look(|ledger| {
+    session.caller().settle().await?;
+    Ok(session.caller().with_grant(|grant| {
+        grant.check(Need::SeeTopic(name))?;
+        let ledger = grant.ledger();
         let readers =
             ledger.find_topic(name).into_iter().flat_map(|own| ledger.subscriptions_to(own));
-        let groups: BTreeSet<_> = readers.map(|reader| &ledger.group_of(reader).name).collect();
-        Reply::json(&json!({ "groupList": groups }))
-    }))
+        let groups = readers.map(|reader| &ledger.group_of(reader).name);
+        let groups: BTreeSet<_> = groups.filter(|own| grant.allows(Need::SeeGroup(own))).collect();
+        Ok(Reply::json(&json!({ "groupList": groups })))
+    })?)
 }

@@ -13,7 +13,7 @@ use super::{
     reply::{Answer, FieldWriter, Refusal, Reply},
     session::Session,
 };
-use crate::engine::{self, excerpt::Single};
+use crate::engine::{self, access::Need, excerpt::Single};
 
 const PRODUCER_GROUPS_MAX: usize = 256;
 /// How often a checker looks whether it has anything to do, and whether its client reads.
@@ -27,16 +27,16 @@ pub(super) async fn end(session: &Session, command: &Command<'_>) -> Answer {
     };
     let (transaction, group) =
         (command.required("commitLogOffset")?, command.text("producerGroup")?);
-    let is_foreign = session.node().look_ahead(|ledger| {
+    let is_foreign = session.caller().look_ahead(Need::Entry, |ledger| {
         let open = ledger.transactions().get(&MessageNumber(transaction));
         open.is_some_and(|open| *open.producer_group != *group)
-    });
+    })?;
     if is_foreign {
         let remark = format!("transaction {transaction} belongs to another producer group");
         return Err(Refusal::new(outcome::FAILED, remark));
     }
     let decisions = vec![v1::Decision { transaction, verdict: verdict.into() }];
-    let mut decided = session.node().decide(v1::DecideRequest { decisions }).await?;
+    let mut decided = session.caller().decide(v1::DecideRequest { decisions }).await?;
     match decided.refusals.pop().and_then(|refusal| refusal.error) {
         Some(error) => Err(Refusal::new(outcome::FAILED, error.message)),
         None => Ok(Reply::default()),
@@ -56,11 +56,14 @@ pub(super) fn offer_checks(session: &Arc<Session>, group: &str) -> engine::Resul
             remedy: "give some producers another instance name",
         });
     }
-    let mut checker = session.node().checker(group.into())?;
+    let mut checker = session.caller().checker(group.into())?;
     let (session, name) = (session.clone(), group.to_owned());
     let task = tokio::spawn(async move {
         loop {
-            while !session.has_room() || session.node().look(|own| own.transactions().is_empty()) {
+            while !session.has_room()
+                || session.caller().look(Need::Entry, |own| own.transactions().is_empty())
+                    != Ok(false)
+            {
                 tokio::time::sleep(IDLE_PAUSE).await;
             }
             let asked = checker.next().await.map_err(Refusal::from);

@@ -48,7 +48,7 @@ impl Names {
         settlement: Settlement,
     ) -> Answer<Option<Pending<Tenure>>> {
         let name = SubscriptionName { group: &self.group, topic: &self.topic, member: "" };
-        match call.node().settle_one(name, receipt.generation, receipt.ticket, settlement).await {
+        match call.caller.settle_one(name, receipt.generation, receipt.ticket, settlement).await {
             Ok(pending) => Ok(Some(pending)),
             Err(Error::LeaseLost | Error::Moved) => Ok(None),
             Err(Error::NoTopic(_) | Error::NoGroup(_) | Error::NoSubscription { .. }) => Ok(None),
@@ -79,7 +79,7 @@ pub(super) async fn ack(call: &Call, request: AckMessageRequest) -> Answer<Reply
         entries.push(AckMessageResultEntry { message_id, receipt_handle, status });
     }
     if let Some(pending) = last {
-        call.node().confirm(pending).await?;
+        call.caller.confirm(pending).await?;
     }
     let mut statuses = entries.iter().flat_map(|entry| &entry.status);
     let refused = statuses.find(|status| status.code() != Code::Ok).cloned();
@@ -103,7 +103,7 @@ pub(super) async fn change(call: Answer<Call>, request: ChangeInvisibleDurationR
         };
         match names.settle(call, receipt, settlement).await? {
             Some(pending) if matches!(pending.peek(), Tenure::Held | Tenure::Finished) => {
-                Ok(call.node().confirm(pending).await.map(drop)?)
+                Ok(call.caller.confirm(pending).await.map(drop)?)
             }
             _ => stale(call, receipt),
         }
@@ -119,7 +119,7 @@ pub(super) async fn forward(
     let names = Names::of(call, request.group, request.topic)?;
     let receipt = names.receipt(&request.receipt_handle)?;
     if let Some(pending) = names.settle(call, receipt, Settlement::Bury).await? {
-        call.node().confirm(pending).await?;
+        call.caller.confirm(pending).await?;
     }
     Ok(Reply::status(status::ok()))
 }

@@ -3,16 +3,20 @@
 use std::{sync::Arc, time::Duration};
 
 use apogee_proto::rocketmq::{Code, Resource};
-use hyper::{header::HeaderName, http::request::Parts};
+use hyper::{
+    header::{AUTHORIZATION, HeaderName},
+    http::request::Parts,
+};
 
 use super::{
     Front,
     clients::{Client, ClientKey},
+    signature,
     status::{Answer, Refusal},
 };
 use crate::{
     engine::limits::{self, CLIENT_NAME_BYTES_MAX, DEAD_LETTER_PREFIX, RETRY_PREFIX},
-    node::Node,
+    node::Caller,
     transport::Ends,
 };
 
@@ -20,6 +24,7 @@ const CLIENT_ID: HeaderName = HeaderName::from_static("x-mq-client-id");
 const LANGUAGE: HeaderName = HeaderName::from_static("x-mq-language");
 const VERSION: HeaderName = HeaderName::from_static("x-mq-client-version");
 const NAMESPACE: HeaderName = HeaderName::from_static("x-mq-namespace");
+const DATE: HeaderName = HeaderName::from_static("x-mq-date-time");
 const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// Names that RocketMQ keeps for itself, so that its programs expect a refusal.
@@ -45,26 +50,24 @@ pub enum Sdk {
     Other,
 }
 
-#[derive(Debug)]
 pub(super) struct Call {
     pub front: Arc<Front>,
     pub ends: Ends,
+    pub caller: Caller,
     head: Parts,
 }
 
 impl Call {
     pub fn new(front: &Arc<Front>, head: Parts) -> Answer<Self> {
         let ends = *head.extensions.get::<Ends>().expect("the listener adds them");
-        let call = Self { front: front.clone(), ends, head };
+        let text = |name| str::from_utf8(last(&head, name)).unwrap_or_default();
+        let caller = signature::sign_in(&front.gate, ends, text(AUTHORIZATION), text(DATE))?;
+        let call = Self { front: front.clone(), ends, caller, head };
         if call.header(&CLIENT_ID).is_empty() {
             let cause = "the header x-mq-client-id is missing; give each client an id of its own";
             return Err(Refusal::new(Code::ClientIdRequired, cause));
         }
         Ok(call)
-    }
-
-    pub fn node(&self) -> &Arc<Node> {
-        &self.front.node
     }
 
     /// As operators see it.
@@ -77,12 +80,12 @@ impl Call {
     /// Rust's ids repeat when a container restarts, so its connection tells its clients apart.
     pub fn client_key(&self) -> ClientKey {
         let peer = (self.sdk() == Sdk::Rust).then_some(self.ends.peer);
-        ClientKey::of((self.header(&CLIENT_ID), peer))
+        ClientKey::of((self.caller.name(), self.header(&CLIENT_ID), peer))
     }
 
     /// What is remembered of the caller, who now counts as heard from.
     pub fn client(&self) -> Answer<Arc<Client>> {
-        Ok(self.front.clients.hear(self.client_key())?)
+        Ok(self.front.clients.hear(self.client_key(), self.caller.name())?)
     }
 
     pub fn sdk(&self) -> Sdk {
@@ -161,12 +164,16 @@ impl Call {
         format!("{prefix}{namespace}%{name}")
     }
 
-    /// Go's SDK adds all its headers again with each retry, so the last value counts.
     fn header(&self, name: &HeaderName) -> &[u8] {
-        self.head.headers.get_all(name).iter().next_back().map_or(&[], |value| value.as_bytes())
+        last(&self.head, name)
     }
 
     fn text(&self, name: &HeaderName) -> &str {
         str::from_utf8(self.header(name)).unwrap_or_default()
     }
+}
+
+/// Go's SDK adds all its headers again with each retry, so the last value counts.
+fn last(head: &Parts, name: impl hyper::header::AsHeaderName) -> &[u8] {
+    head.headers.get_all(name).iter().next_back().map_or(&[], |value| value.as_bytes())
 }

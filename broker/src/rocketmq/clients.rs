@@ -51,6 +51,7 @@ impl ClientKey {
 
 #[derive(Debug)]
 pub struct Client {
+    user: String,
     pub attendee: Attendee,
     /// Whether it handles each batch in order. SDKs keep what their first settings said.
     pub fifo: OnceLock<bool>,
@@ -107,7 +108,7 @@ impl Client {
 }
 
 impl Clients {
-    pub fn hear(&self, key: ClientKey) -> Result<Arc<Client>> {
+    pub fn hear(&self, key: ClientKey, user: &str) -> Result<Arc<Client>> {
         let (clients, now) = (&mut self.0.lock().clients, Instant::now());
         if clients.len() >= CLIENTS_MAX && !clients.contains_key(&key) {
             return Err(Error::LimitReached {
@@ -118,7 +119,14 @@ impl Clients {
         }
         let client = clients.entry(key).or_insert_with(|| {
             let (attendee, fifo, routed, streams) = Default::default();
-            Arc::new(Client { attendee, fifo, routed, heard_at: now.into(), streams })
+            Arc::new(Client {
+                user: user.into(),
+                attendee,
+                fifo,
+                routed,
+                heard_at: now.into(),
+                streams,
+            })
         });
         *client.heard_at.lock() = now;
         Ok(client.clone())
@@ -133,16 +141,17 @@ impl Clients {
         }
     }
 
-    /// Looks at the producers of `topic` whose streams have room.
+    /// Looks at the producers of `topic` that are `user`'s and whose streams have room.
     pub fn listeners<T>(
         &self,
         topic: TopicId,
+        user: &str,
         look: impl FnOnce(&mut dyn Iterator<Item = Listener>) -> T,
     ) -> T {
         let Registry { clients, listeners } = &*self.0.lock();
         let producers = listeners.range((topic, ClientKey(0))..=(topic, ClientKey(u128::MAX)));
         look(&mut producers.filter_map(|(&(_, key), (topic, transactional))| {
-            let streams = clients.get(&key)?.streams.lock();
+            let streams = clients.get(&key).filter(|own| own.user == user)?.streams.lock();
             let stream = streams.iter().find(|own| !own.is_closed() && own.capacity() > 0)?.clone();
             Some(Listener { key, topic: topic.clone(), transactional: *transactional, stream })
         }))
@@ -160,7 +169,7 @@ impl Clients {
 }
 
 pub(super) fn heartbeat(call: &Call, _: HeartbeatRequest) -> Answer<Reply> {
-    call.node().hear(&call.client()?.attendee);
+    call.caller.hear(&call.client()?.attendee);
     Ok(Reply::status(status::ok()))
 }
 
@@ -169,7 +178,7 @@ pub(super) fn terminate(call: &Call, request: NotifyClientTerminationRequest) ->
     let group = call.group(request.group.as_ref()).unwrap_or_default();
     let client = call.front.clients.0.lock().clients.remove(&call.client_key());
     if let Some(client) = client {
-        call.node().dismiss(&client.attendee, &call.client_id(), &group);
+        call.caller.dismiss(&client.attendee, &call.client_id(), &group);
     }
     Ok(Reply::status(status::ok()))
 }

@@ -14,6 +14,7 @@ mod outbound;
 mod receive;
 mod routes;
 mod send;
+mod signature;
 mod status;
 mod telemetry;
 mod transactions;
@@ -39,7 +40,7 @@ use self::{
     status::{Answer, Refusal},
     wire::{Frames, Reply},
 };
-use crate::{engine::limits::abridged, node::Node};
+use crate::{engine::limits::abridged, node::Gate};
 
 /// Of any request but a send.
 const REQUEST_BYTES_MAX: usize = 256 << 10;
@@ -53,22 +54,27 @@ pub struct Service(Arc<Front>);
 /// What all calls share.
 #[derive(Debug)]
 struct Front {
-    node: Arc<Node>,
+    gate: Gate,
     clients: Clients,
+    askers: transactions::Askers,
     request_bytes: Arc<Semaphore>,
 }
 
 impl Service {
-    /// Serves `node` until it stops. Call it within a tokio runtime.
-    pub fn new(node: Arc<Node>) -> Self {
+    /// Serves the node until it stops. Call it within a tokio runtime.
+    pub fn new(gate: Gate) -> Self {
         let request_bytes = Arc::new(Semaphore::new(REQUESTS_BYTES_MAX));
-        let front = Arc::new(Front { node, clients: Clients::default(), request_bytes });
+        let front = Arc::new(Front {
+            gate,
+            askers: Default::default(),
+            clients: Clients::default(),
+            request_bytes,
+        });
         let own = front.clone();
         tokio::spawn(async move {
             tokio::select! {
                 () = own.clients.forget_the_silent() => {}
-                () = transactions::ask(own.clone()) => {}
-                _ = own.node.stopping() => {}
+                _ = own.gate.stopping() => {}
             }
         });
         Self(front)
@@ -100,16 +106,20 @@ async fn answer(front: &Arc<Front>, request: http::Request<Body>) -> Answer<Repl
     let (head, body) = request.into_parts();
     let method = head.uri.path().rsplit('/').next().unwrap_or_default();
     let bytes_max = match method {
-        "SendMessage" => front.node.settings().request_bytes_max(),
+        "SendMessage" => front.gate.settings().request_bytes_max(),
         _ => REQUEST_BYTES_MAX,
     };
     let mut frames = Frames::new(body, bytes_max, front.request_bytes.clone());
     if method == "Telemetry" {
         return telemetry::open(Call::new(front, head)?, frames);
     }
+    let (uri, is_large) = (head.uri.clone(), bytes_max > REQUEST_BYTES_MAX);
+    let call = match Call::new(front, head) {
+        // A stranger's send is not read.
+        Err(refusal) if is_large => return Err(refusal),
+        call => call,
+    };
     let request = frames.only().await?;
-    let uri = head.uri.clone();
-    let call = Call::new(front, head);
     // The rarer calls are boxed, as every call's future is as large as the largest.
     match uri.path().rsplit('/').next().unwrap_or_default() {
         "SendMessage" => send::send(&call?, request).await,

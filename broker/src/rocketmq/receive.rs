@@ -46,12 +46,12 @@ pub(super) async fn receive(call: &Call, request: ReceiveMessageRequest) -> Answ
         invisible(request.invisible_duration, INVISIBLE_MIN)?
     };
     let wait_ms = wait(call, request.long_polling_timeout)?.as_millis() as u64;
-    let (node, client) = (call.node(), call.client()?);
-    node.check_consumable(&group, &topic)?;
+    let (caller, client) = (&call.caller, call.client()?);
+    caller.check_consumable(&group, &topic)?;
 
     let told = client.fifo.get().copied().filter(|_| pushed);
-    let fifo = || node.look(|ledger| ledger.find_group(&group).is_some_and(routes::is_fifo));
-    let packing = match (told.unwrap_or_else(fifo), pushed) {
+    let fifo = || routes::is_fifo_group(call, &group);
+    let packing = match (told.map_or_else(fifo, Ok)?, pushed) {
         (false, _) => Packing::Heads,
         (true, false) => Packing::Stretches,
         (true, true) => Packing::OneKey,
@@ -69,9 +69,9 @@ pub(super) async fn receive(call: &Call, request: ReceiveMessageRequest) -> Answ
     let (generation, deliveries) = if pushed {
         let attempt = request.attempt_id.filter(|id| !id.is_empty());
         let attempt = attempt.map(|id| xxhash_rust::xxh3::xxh3_64(id.as_bytes()));
-        node.receive_attended(join, address, wait_ms, packing, &client.attendee, attempt).await?
+        caller.receive_attended(join, address, wait_ms, packing, &client.attendee, attempt).await?
     } else {
-        node.receive_packed(&join, address, wait_ms, packing).await?
+        caller.receive_packed(&join, address, wait_ms, packing).await?
     };
     if deliveries.is_empty() {
         return Err(Refusal::new(Code::MessageNotFound, "no new message"));
@@ -79,10 +79,10 @@ pub(super) async fn receive(call: &Call, request: ReceiveMessageRequest) -> Answ
     let outbound = Outbound {
         topic: resource.unwrap_or_default(),
         store_host: call.ends.local.to_string(),
-        body_bytes_max: node.settings().message_bytes_max,
+        body_bytes_max: caller.settings().message_bytes_max,
     };
     let lent = Lent { outbound, topic, generation, lease, pushed };
-    Ok(Reply::stream(futures_util::stream::iter(lent.pieces(&deliveries, node.time().0))))
+    Ok(Reply::stream(futures_util::stream::iter(lent.pieces(&deliveries, caller.time().0))))
 }
 
 /// The terms on which the messages of one answer are leased.

@@ -18,7 +18,7 @@ use super::{
     wire::Reply,
 };
 use crate::{
-    engine::{message_type::MessageType, record::GroupSpec},
+    engine::{access::Need, message_type::MessageType, record::GroupSpec},
     remoting::BROKER,
 };
 
@@ -46,11 +46,17 @@ pub(super) fn route(call: &Call, request: QueryRouteRequest) -> Answer<Reply> {
 pub(super) fn assignment(call: &Call, request: QueryAssignmentRequest) -> Answer<Reply> {
     let group = call.group(request.group.as_ref())?;
     let (queue, _) = offer(call, request.topic, request.endpoints)?;
-    let fifo = call.node().look(|ledger| ledger.find_group(&group).is_some_and(is_fifo));
+    let fifo = is_fifo_group(call, &group)?;
     let ids = if fifo { 0..FIFO_POLLS } else { EVERY_QUEUE..0 };
     let assign = |id| Assignment { message_queue: Some(MessageQueue { id, ..queue.clone() }) };
     let assignments = ids.map(assign).collect();
     Ok(Reply::of(&QueryAssignmentResponse { status: Some(status::ok()), assignments }))
+}
+
+pub(super) fn is_fifo_group(call: &Call, name: &str) -> Answer<bool> {
+    Ok(call
+        .caller
+        .look(Need::Member(name), |ledger| ledger.find_group(name).is_some_and(is_fifo))?)
 }
 
 /// Whether a group's consumers are to handle each batch in order.
@@ -65,7 +71,7 @@ fn offer(
     asked: Option<Endpoints>,
 ) -> Answer<(MessageQueue, u32)> {
     let name = call.topic(topic.as_ref())?;
-    let (count, permission, types) = call.node().look(|ledger| {
+    let (count, permission, types) = call.caller.look(Need::SeeTopic(&name), |ledger| {
         let topic = ledger.topic_named(&name)?;
         let permission = match (topic.spec.unreadable, topic.spec.unwritable) {
             (false, false) => Permission::ReadWrite,
@@ -75,7 +81,7 @@ fn offer(
         };
         let types = topic.spec.message_types().map_err(|_| Refusal::lite())?;
         Ok::<_, Refusal>((topic.read_queues().max(topic.write_queues()), permission, types))
-    })?;
+    })??;
     // These SDKs fail on a type that they do not know, so they hear of it only if there is no other.
     let predates_priority = match call.sdk() {
         Sdk::Java | Sdk::CSharp => call.version() < Some((5, 2)) && types.len() > 1,

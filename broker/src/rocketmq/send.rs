@@ -18,7 +18,7 @@ use super::{
     wire::{self, Reply},
 };
 use crate::{
-    engine::{Error, message_type::MessageType},
+    engine::{Error, access::Need, message_type::MessageType},
     node::Repeats,
 };
 
@@ -30,8 +30,8 @@ pub(super) async fn send(call: &Call, request: Bytes) -> Answer<Reply> {
     let (send, mut entries) = translate(call, &request)?;
     drop(request);
     let half_of = send.transaction.is_some().then(|| send.topic.clone());
-    let node = call.node();
-    let stored = node.confirm(node.send_unnumbered(send, Repeats::Retries).await?).await?;
+    let caller = &call.caller;
+    let stored = caller.confirm(caller.send_unnumbered(send, Repeats::Retries).await?).await?;
     let places = stored.placements.iter().flat_map(|placement| {
         let place = |nth| (placement.offset.map_or(0, |first| first + nth), placement.number + nth);
         (0..placement.count.into()).map(place)
@@ -52,10 +52,10 @@ fn translate(call: &Call, request: &Bytes) -> Answer<(v1::SendRequest, Vec<SendR
     let first =
         messages.next().ok_or_else(|| Refusal::bad("the request holds no message; add one"))??;
     let (resource, topic) = (first.topic.clone(), call.topic(first.topic.as_ref())?);
-    let (id, accepted) = call.node().look(|ledger| {
+    let (id, accepted) = call.caller.look(Need::Send(&topic), |ledger| {
         let topic = ledger.topic_named(&topic)?;
         Ok::<_, Refusal>((topic.id(), topic.spec.message_types().map_err(|_| Refusal::lite())?))
-    })?;
+    })??;
     let transaction = match first.kind {
         MessageType::Transaction => Some(transactions::begin(call, id, &first)?),
         _ => None,
@@ -78,7 +78,7 @@ fn translate(call: &Call, request: &Bytes) -> Answer<(v1::SendRequest, Vec<SendR
         check_type(&inbound, &topic, accepted)?;
         batch::push(&mut batch, &inbound.message);
         let v1::Message { id, delay, .. } = inbound.message;
-        let pending = matches!(delay, Some(Delay::DeliverAtMs(due)) if due > call.node().time().0);
+        let pending = matches!(delay, Some(Delay::DeliverAtMs(due)) if due > call.caller.time().0);
         entries.push(SendResultEntry {
             status: Some(status::ok()),
             recall_handle: if pending { handles::write_recall(&topic, &id) } else { String::new() },
@@ -108,6 +108,6 @@ pub(super) async fn recall(call: &Call, request: RecallMessageRequest) -> Answer
     let id = handles::read_recall(&topic, &request.recall_handle).ok_or_else(|| {
         Refusal::bad("the recall handle is not one of this topic; pass that of the send's receipt")
     })?;
-    call.node().cancel_timer(v1::CancelTimerRequest { topic, id: id.clone() }).await?;
+    call.caller.cancel_timer(v1::CancelTimerRequest { topic, id: id.clone() }).await?;
     Ok(Reply::of(&RecallMessageResponse { status: Some(status::ok()), message_id: id }))
 }

@@ -58,6 +58,7 @@ impl From<Error> for Refusal {
             (Error::InvalidName { .. }, _) => Code::IllegalConsumerGroup,
             (Error::NoGroup(_), _) => Code::ConsumerGroupNotFound,
             (Error::MessageTooLarge { .. }, _) => Code::MessageBodyTooLarge,
+            (Error::SignIn(_) | Error::Denied { .. }, _) => Code::Unauthorized,
             (Error::Closed { .. }, _) => Code::Forbidden,
             (Error::Overloaded { .. }, _) | (_, ErrorCode::LimitReached | ErrorCode::NoRoom) => {
                 Code::TooManyRequests

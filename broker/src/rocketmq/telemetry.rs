@@ -18,8 +18,10 @@ use super::{
     receive::{BATCH_MAX, POLL_MAX},
     routes,
     status::{self, Answer, Refusal},
+    transactions,
     wire::{self, Frames, Reply},
 };
+use crate::engine::access::Need;
 
 /// How many frames may wait for a client that does not read. A question holds a whole message.
 const UNSENT_MAX: usize = 2;
@@ -41,11 +43,11 @@ pub(super) fn open(call: Call, frames: Frames) -> Answer<Reply> {
                 .is_err(),
             () = stream.closed() => true,
             () = fall_silent(&client) => false,
-            _ = call.node().stopping() => false,
+            _ = call.caller.ended() => false,
         };
         // Rust's SDK drops streams as it goes, and may not call again for 30 s.
         if client.detach(&stream) && broken && call.sdk() != Sdk::Rust {
-            call.node().doubt(&client.attendee);
+            call.caller.doubt(&client.attendee);
         }
     });
     Ok(Reply::stream(ReceiverStream::new(unsent)))
@@ -74,7 +76,7 @@ async fn converse(
                 else {
                     continue;
                 };
-                call.node().hear(&call.client()?.attendee);
+                call.caller.hear(&call.client()?.attendee);
                 let answer = settle(call, client, own).await.map_or_else(refuse, |settings| {
                     let (status, command) = (Some(status::ok()), Some(Command::Settings(settings)));
                     wire::frame(&TelemetryCommand { status, command })
@@ -125,11 +127,12 @@ async fn settle(call: &Call, client: &Client, mut settings: Settings) -> Answer<
 fn settle_producer(call: &Call, publishing: &mut Publishing) -> RetryPolicy {
     for resource in &publishing.topics {
         let Ok(name) = call.topic(Some(resource)) else { continue };
-        if let Some(topic) = call.node().look(|ledger| Some(ledger.find_topic(&name)?.id())) {
-            call.front.clients.listen(call.client_key(), topic, resource, false);
+        let topic = call.caller.look(Need::Send(&name), |own| Some(own.find_topic(&name)?.id()));
+        if let Ok(Some(topic)) = topic {
+            transactions::listen(call, topic, resource, false);
         }
     }
-    publishing.max_body_size = call.node().settings().message_bytes_max as i32;
+    publishing.max_body_size = call.caller.settings().message_bytes_max as i32;
     publishing.validate_message_type = true;
     RetryPolicy { max_attempts: SEND_ATTEMPTS, strategy: Some(doubling(&SEND_BACKOFF_MS)) }
 }
@@ -140,9 +143,12 @@ async fn settle_consumer(
     subscription: &mut Subscription,
 ) -> Answer<RetryPolicy> {
     let name = call.group(subscription.group.as_ref())?;
-    let group = match call.node().look(|ledger| ledger.find_group(&name).cloned()) {
+    let need = Need::Member(&name);
+    let group = match call.caller.look(need, |ledger| ledger.find_group(&name).cloned())? {
         Some(group) => group,
-        None => call.node().perform(|sequencer| sequencer.ensure_group(&name).cloned()).await?,
+        None => {
+            call.caller.perform(need, |sequencer| sequencer.ensure_group(&name).cloned()).await?
+        }
     };
     // Rust's SDK does not ask the broker whether to keep order. It says whether it does.
     let own = subscription.fifo.filter(|_| call.sdk() == Sdk::Rust);

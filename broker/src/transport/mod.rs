@@ -14,13 +14,15 @@ use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration}
 
 pub use certificate::{Certificate, CertificateError};
 use rustls::ServerConfig;
-pub use stream::{Ends, Stream};
+pub use stream::Stream;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::{AbortHandle, JoinSet},
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
+
+pub use crate::engine::access::Ends;
 
 /// A TLS handshake starts with this byte. HTTP starts with a letter, and Remoting with 0 to 8.
 const HANDSHAKE: u8 = 0x16;

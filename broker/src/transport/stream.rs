@@ -13,17 +13,11 @@ use tokio::{
 };
 use tokio_rustls::server::TlsStream;
 
-use super::counts::Presence;
-
-/// What is known of a connection. A gRPC or HTTP request carries it as an extension.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ends {
-    pub peer: SocketAddr,
-    pub local: SocketAddr,
-    pub tls: bool,
-}
+use super::{Ends, counts::Presence};
 
 impl Ends {
+    /// A gRPC or HTTP request carries them as an extension.
+    ///
     /// # Panics
     /// If `request` did not come through a [`super::Listener`].
     pub fn of<T>(request: &tonic::Request<T>) -> Self {

@@ -271,8 +271,11 @@ impl Driver {
             tracing::debug!(%error, "the send stream ended");
             // What the broker will never take must not be repeated until the timeout.
             let (now, hopeless) = (Instant::now(), !error.is_transient());
+            let shut_out = error.code() == Some(crate::ErrorCode::Unauthenticated);
             self.0.rewind(&error.cause(), |outbox| {
-                outbox.is_overdue(now, connection.timeout) || (hopeless && outbox.oldest_has_left())
+                shut_out
+                    || outbox.is_overdue(now, connection.timeout)
+                    || (hopeless && outbox.oldest_has_left())
             });
             if !state.lock().outbox.is_empty() {
                 connection.move_on(route);

@@ -26,21 +26,11 @@ pub struct Flags {
     /// The Remoting address to hand to clients [default: the one that each connected to]
     #[arg(long, value_name = "HOST[:PORT]", value_parser = advertised)]
     pub advertise: Option<Advertised>,
-    /// Listen beyond loopback, where anyone who can connect may send, read and delete
-    #[arg(long)]
-    pub allow_anonymous: bool,
 }
 
 impl Flags {
-    pub fn check(&self, http: Listening) -> Result<()> {
-        for address in [self.grpc].into_iter().chain(self.remoting.0).chain(http.0) {
-            ensure!(
-                address.ip().to_canonical().is_loopback() || self.allow_anonymous,
-                "{address} is beyond loopback, where anyone who can connect could send, read and \
-                 delete; listen on 127.0.0.1, or pass --allow-anonymous if the network is trusted",
-            );
-        }
-        Ok(())
+    pub fn addresses(&self, http: Listening) -> impl Iterator<Item = SocketAddr> {
+        [self.grpc].into_iter().chain(self.remoting.0).chain(http.0)
     }
 }
 

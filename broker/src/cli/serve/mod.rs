@@ -29,7 +29,8 @@ const STOP_GRACE: Duration = Duration::from_secs(1);
 const EXAMPLES: &str = "\
 Examples:
   apogee serve
-  apogee serve --data /var/lib/apogee --grpc 10.0.0.5:8081 --allow-anonymous
+  apogee serve --data /var/lib/apogee --grpc 10.0.0.5:8081 --root-secret-file root.secret \\
+    --tls-cert cert.pem --tls-key key.pem
   apogee serve --remoting 0.0.0.0:9876 --advertise mq.example.com:19876 --allow-anonymous";
 
 #[derive(Debug, clap::Args)]
@@ -57,7 +58,6 @@ impl Args {
     }
 
     fn start(self) -> Result<()> {
-        self.listeners.check(self.monitoring.http)?;
         // One core is left to the writer, as each hop between threads costs as much as a request.
         let spare_cores =
             || std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1));
@@ -89,6 +89,8 @@ impl Args {
         let mut settings = self.limits.settings();
         settings.retention = self.storage.retention();
         let node = Node::open(disk, self.storage.options(), settings)?;
+        let gate =
+            self.security.gate(node.clone(), self.listeners.addresses(self.monitoring.http))?;
         let mut ready = format!("ready grpc={address}");
         if let Some(listener) = &classic {
             let address = listener.local_addr()?;
@@ -108,12 +110,12 @@ impl Args {
             let address = listener.local_addr()?;
             ready += &format!(" http={address}");
             tracing::info!(%address, "serving the console and metrics");
-            tokio::spawn(http::serve(node.clone(), listener, self.monitoring.options()));
+            tokio::spawn(http::serve(gate.clone(), listener, self.monitoring.options()));
         }
         let classic = classic.map(|listener| {
-            tokio::spawn(remoting::serve(node.clone(), listener, self.listeners.advertise.clone()))
+            tokio::spawn(remoting::serve(gate.clone(), listener, self.listeners.advertise.clone()))
         });
-        let mut server = tokio::spawn(grpc::serve(node.clone(), listener));
+        let mut server = tokio::spawn(grpc::serve(gate.clone(), listener));
         tracing::info!(%address, data = ?self.storage.data, flush = ?self.storage.flush, "serving");
         // The broker serves whether or not anyone reads its output.
         writeln!(std::io::stdout(), "{ready}").ok();

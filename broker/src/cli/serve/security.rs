@@ -1,9 +1,15 @@
 //! Who may connect, and how.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{fs::File, net::SocketAddr, path::PathBuf, sync::Arc};
 
-use anyhow::Result;
-use apogee_broker::transport::Certificate;
+use anyhow::{Result, ensure};
+use apogee_broker::{
+    engine::access::{Plaintext, Policy},
+    node::{Gate, Node},
+    transport::Certificate,
+};
+
+use crate::cli::secret;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -15,13 +21,65 @@ pub struct Flags {
     /// The certificate's private key, as PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Refuse every request without TLS, but for health checks
+    #[arg(long)]
+    require_tls: bool,
+    /// The secret of the admin `root`. If there is no such file, a new secret is written there
+    #[arg(long, value_name = "FILE")]
+    root_secret_file: Option<PathBuf>,
+    /// Let anyone who can connect send, read and delete without credentials
+    #[arg(long)]
+    allow_anonymous: bool,
+    /// Take credentials from other machines without TLS, where anyone who sees them can use them
+    #[arg(long)]
+    allow_plaintext_credentials: bool,
 }
 
 impl Flags {
     pub fn certificate(&self) -> Result<Arc<Certificate>> {
-        Ok(match (&self.tls_cert, &self.tls_key) {
-            (Some(chain), Some(key)) => Certificate::from_files(chain, key)?,
-            _ => Arc::default(),
-        })
+        let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) else {
+            return Ok(Arc::default());
+        };
+        if File::open(key).and_then(|file| secret::is_public(&file)).unwrap_or(false) {
+            tracing::warn!("anyone on this machine can use the key {key:?}; run `chmod 600` on it");
+        }
+        Ok(Certificate::from_files(chain, key)?)
+    }
+
+    /// Fails if one of `addresses` is beyond loopback and no client from there could get in.
+    pub fn gate(
+        &self,
+        node: Arc<Node>,
+        mut addresses: impl Iterator<Item = SocketAddr>,
+    ) -> Result<Gate> {
+        let root_secret = self.root_secret_file.as_deref().map(|file| {
+            let (secret, is_new) = secret::read_or_make(file)?;
+            if is_new {
+                tracing::info!(?file, "wrote a new secret for the user root");
+            }
+            anyhow::Ok(secret)
+        });
+        let policy = Policy {
+            allow_anonymous: self.allow_anonymous,
+            plaintext: match (self.require_tls, self.allow_plaintext_credentials) {
+                (true, _) => Plaintext::Nothing,
+                (false, false) => Plaintext::LocalCredentials,
+                (false, true) => Plaintext::Anything,
+            },
+            root_secret: root_secret.transpose()?,
+        };
+        let gate = Gate::new(node, policy);
+        if let Some(address) = addresses.find(|own| !own.ip().to_canonical().is_loopback()) {
+            ensure!(
+                gate.has_users() || self.allow_anonymous,
+                "{address} is beyond loopback, and the broker has no users; listen on 127.0.0.1, \
+                 pass --root-secret-file to have clients sign in, or pass --allow-anonymous if the \
+                 network is trusted",
+            );
+        }
+        if gate.has_users() && self.allow_anonymous {
+            tracing::warn!("with --allow-anonymous, a client can pass by the users' rights");
+        }
+        Ok(gate)
     }
 }

@@ -9,6 +9,7 @@ mod seen;
 mod snapshot;
 mod subscription;
 mod topic;
+mod users;
 mod weights;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -47,6 +48,7 @@ pub struct Ledger {
     producers: Producers,
     seen: SeenSends,
     members: Option<Members>,
+    users: BTreeMap<String, Arc<record::UserSpec>>,
 }
 
 /// A half message that awaits its decision.
@@ -56,6 +58,8 @@ pub struct OpenTransaction {
     pub queue: QueueId,
     pub offset: u64,
     pub producer_group: Arc<str>,
+    /// Who sent it, if that client had signed in.
+    pub user: Arc<str>,
     pub checks: u32,
     pub check_at: Timestamp,
 }
@@ -141,7 +145,10 @@ impl Ledger {
     }
 
     fn change(&mut self, change: Change, touched: &mut Touched) -> Applied {
+        self.note_past_sources(&change);
         match change {
+            Change::User(spec) => _ = self.users.insert(spec.name.clone(), spec.into()),
+            Change::UserDeleted(name) => _ = self.users.remove(&name),
             Change::Sent(sent) => self.producers.remember(sent),
             Change::Seen(seen) => self.seen.remember(seen),
             Change::Advanced(advanced) => {
@@ -259,6 +266,7 @@ impl Ledger {
 
     fn open(&mut self, opened: record::Opened) -> Applied {
         let producer_group: Arc<str> = opened.producer_group.into();
+        let user: Arc<str> = opened.user.into();
         let mut added = 0;
         for nth in 0..u64::from(opened.count) {
             let transaction = OpenTransaction {
@@ -266,6 +274,7 @@ impl Ledger {
                 queue: QueueId(opened.start.queue),
                 offset: opened.start.offset + nth,
                 producer_group: producer_group.clone(),
+                user: user.clone(),
                 checks: opened.checks,
                 check_at: Timestamp(opened.check_at_ms),
             };

@@ -39,6 +39,7 @@ impl Ledger {
         changes.extend(self.producers.snapshot().map(Change::Sent));
         changes.extend(self.seen.snapshot().map(Change::Seen));
         changes.extend(self.members.clone().map(Change::Members));
+        changes.extend(self.users.values().map(|user| Change::User((**user).clone())));
         changes.push(Change::Counters(self.counters));
         changes.into_iter().collect()
     }
@@ -51,6 +52,7 @@ impl OpenTransaction {
             start: record::PartStart { queue: self.queue.0, offset: self.offset, number: number.0 },
             count: 1,
             producer_group: self.producer_group.to_string(),
+            user: self.user.to_string(),
             checks: self.checks,
             check_at_ms: self.check_at.0,
         })

@@ -8,6 +8,7 @@ mod catalog;
 mod held;
 mod pulling;
 mod sends;
+mod users;
 
 use std::sync::Arc;
 

@@ -14,14 +14,15 @@ use crate::engine::{
 };
 
 impl Sequencer {
-    /// Logs the runs of a checked batch, and says where those of each queue begin.
+    /// Logs the runs of a checked batch, and says where those of each queue begin. A transaction
+    /// comes with the user who opens it.
     pub fn send(
         &mut self,
         topic: TopicId,
         mut runs: Vec<Run>,
         any_queue: bool,
         sequence: Option<v1::Sequence>,
-        transaction: Option<v1::Transaction>,
+        transaction: Option<(v1::Transaction, &str)>,
     ) -> Result<Vec<PartStart>> {
         let digest = digest(topic, &runs);
         if let Some(v1::Sequence { producer, number, .. }) = &sequence {
@@ -60,7 +61,7 @@ impl Sequencer {
         topic: TopicId,
         mut runs: Vec<Run>,
         any_queue: bool,
-        transaction: Option<v1::Transaction>,
+        transaction: Option<(v1::Transaction, &str)>,
         (fingerprint, window_ms): (Fingerprint, u64),
     ) -> Result<Vec<PartStart>> {
         if let Some(starts) = self.ahead.recall_seen(fingerprint, self.time) {
@@ -109,7 +110,7 @@ impl Sequencer {
         topic: TopicId,
         runs: &mut [Run],
         any_queue: bool,
-        transaction: Option<v1::Transaction>,
+        transaction: Option<(v1::Transaction, &str)>,
     ) -> Result<(Vec<PartStart>, Vec<Change>)> {
         if transaction.is_some() && self.ahead.transactions().len() >= OPEN_TRANSACTIONS_MAX {
             return Err(Error::LimitReached {
@@ -120,7 +121,7 @@ impl Sequencer {
         }
         let starts = self.place(topic, runs, any_queue)?;
         let mut changes = Vec::new();
-        if let Some(transaction) = transaction {
+        if let Some((transaction, user)) = transaction {
             let check_after = match transaction.check_after_ms {
                 0 => self.settings.check_after,
                 ms => std::time::Duration::from_millis(ms),
@@ -136,6 +137,7 @@ impl Sequencer {
                     },
                     count: run.count,
                     producer_group: transaction.producer_group.clone(),
+                    user: user.into(),
                     checks: 0,
                     check_at_ms: later(self.time, check_after).0,
                 })
