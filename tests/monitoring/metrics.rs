@@ -170,7 +170,7 @@ async fn a_stalled_disk_makes_a_broker_unready_while_it_stays_alive_and_gives_me
     };
     let ((address, native), (web, listener)) =
         (listen(Protocol::Grpc).await, listen(Protocol::Http).await);
-    tokio::spawn(grpc::serve(node.clone(), native));
+    tokio::spawn(grpc::serve(Gate::new(node.clone(), Default::default()), native));
     tokio::spawn(http::serve(
         Gate::new(node.clone(), Default::default()),
         listener,

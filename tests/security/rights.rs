@@ -11,7 +11,7 @@ fn start(flags: &[&str]) -> Secured {
     own.add("bill", "--consume orders --group bill*");
     own.cli("ada", "send pay salary --key k").succeeds();
     own.cli("shop", "send orders first --key k").succeeds();
-    own.cli("ada", "group seek payroll --topic orders --to earliest --force").succeeds();
+    own.cli("ada", "group seek payroll orders --to earliest --force").succeeds();
     own
 }
 
@@ -57,7 +57,7 @@ fn a_user_may_do_what_its_rights_name_and_nothing_else() {
         ("consume orders --group payroll --idle 1ms", ""),
         ("consume pay --group billing --idle 1ms", ""),
         ("consume %DLQ%payroll --idle 1ms", ""),
-        ("message find --topic orders --key k", "bill keeper"),
+        ("message find orders --key k", "bill keeper"),
         ("message find --key k", ""),
         ("topic info orders", "shop bill keeper watcher"),
         ("topic info pay", "watcher"),
@@ -66,10 +66,10 @@ fn a_user_may_do_what_its_rights_name_and_nothing_else() {
         ("topic add other", ""),
         ("group info payroll", "watcher"),
         ("group edit billing --lease 1m", "keeper"),
-        ("group seek billing --topic orders --to earliest --force", "bill keeper"),
-        ("group seek payroll --topic orders --to latest --force", ""),
+        ("group seek billing orders --to earliest --force", "bill keeper"),
+        ("group seek payroll orders --to latest --force", ""),
         ("group rm payroll --force", ""),
-        ("timer ls --topic orders", "bill keeper"),
+        ("timer ls orders", "bill keeper"),
         ("timer ls", ""),
         ("transaction ls", ""),
         ("dlq ls billing", "bill keeper"),
@@ -98,7 +98,7 @@ fn listings_and_refusals_show_nothing_of_other_topics_and_groups() {
         "topic info orders",
         "group ls",
         "group info billing",
-        "message find --topic orders --key k",
+        "message find orders --key k",
     ] {
         let shown =
             |user| own.cli(user, &format!("{listing} --json")).succeeds().text().contains("pay");

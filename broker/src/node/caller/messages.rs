@@ -171,6 +171,15 @@ impl Membership {
     }
 }
 
+impl Drop for Membership {
+    /// Losing a right is no failure of the messages in hand.
+    fn drop(&mut self) {
+        if !self.caller.allows(self.need()) {
+            self.part();
+        }
+    }
+}
+
 /// A [`Reader`], for as long as its client may be one.
 #[derive(Debug)]
 pub struct Following {
