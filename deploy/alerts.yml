@@ -85,8 +85,8 @@ groups:
         annotations:
           summary: "Topic {{ $labels.topic }} is near its quota while a group is behind, so its sends may soon be refused."
 
-      - alert: ApogeeTransactionsParked
-        expr: apogee_parked_transactions > 0
+      - alert: ApogeeTransactionsUndecided
+        expr: apogee_parked_transactions + apogee_overdue_transactions > 0
         for: 5m
         labels: { severity: warning }
         annotations:

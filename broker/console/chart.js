@@ -3,7 +3,12 @@
 import { h, redraw } from "./dom.js";
 import { time } from "./format.js";
 
-/** @typedef {{label: string, colour: string, value: (sample: Sample) => number | Long | undefined}} Line */
+/**
+ * @typedef {object} Line
+ * @property {string} label
+ * @property {string} colour With none it is only in the legend, and does not set the scale
+ * @property {(sample: Sample) => number | Long | undefined} value
+ */
 /** @typedef {{samples: Sample[], fromMs: number, toMs: number}} Window */
 
 const MINUTE_MS = 60_000;
@@ -28,7 +33,8 @@ addEventListener("hashchange", () => {
 export function chart(title, { samples, fromMs, toMs }, lines, format, base = 1000) {
   /** @param {Long | number} ms */
   const x = (ms) => (100 * (Number(ms) - fromMs)) / (toMs - fromMs);
-  const values = lines.flatMap((line) => samples.map((own) => Number(line.value(own) ?? 0)));
+  const drawn = lines.filter((line) => line.colour);
+  const values = drawn.flatMap((line) => samples.map((own) => Number(line.value(own) ?? 0)));
   const top = ceiling(Math.max(1, ...values), base);
   const marked =
     pointer === undefined ? undefined : nearest(samples, fromMs + pointer * (toMs - fromMs));
@@ -49,7 +55,7 @@ export function chart(title, { samples, fromMs, toMs }, lines, format, base = 10
   const times = ticks(fromMs, toMs).map(([ms, label]) =>
     h("svg:text.moment", { x: `${x(ms)}%`, y: "100%", dy: 18 }, label),
   );
-  const paths = lines.map((line, place) =>
+  const paths = drawn.map((line, place) =>
     stretches(samples, line).map((points) => {
       const spots = points.map(([ms, value]) => [x(ms), 100 - (100 * value) / top]);
       const trace = `M${spots.map((spot) => spot.map((own) => own.toFixed(2))).join("L")}h0`;

@@ -17,6 +17,8 @@ const NOTICE_MS = 10_000;
  * @property {(value: (field: string) => string) => Promise<Child>} run Answers with a notice
  */
 
+addEventListener("hashchange", () => document.querySelector("dialog")?.close());
+
 /** @param {Question} question */
 export function ask({ title, text, fields, verb, danger, retype, run }) {
   const dialog = document.createElement("dialog");
@@ -37,7 +39,7 @@ export function ask({ title, text, fields, verb, danger, retype, run }) {
     }
     submit.toggleAttribute("disabled", false);
   };
-  // The first control has the focus, so that a stray Enter cancels.
+  // Where there is nothing to fill in, Cancel has the focus, so that a stray Enter does no harm.
   const form = h(
     "form",
     { onsubmit },

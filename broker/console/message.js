@@ -62,7 +62,7 @@ export function messageCard({ message: stored, state, dueAtMs, groups }) {
           {},
           properties.map(([name, value]) => h("code", {}, h("b", {}, name), value)),
         ),
-      h("pre.body", {}, bodyText(stored, TEXT_BYTES_MAX)),
+      h("pre.payload", {}, bodyText(stored, TEXT_BYTES_MAX)),
       groups.length > 0 && history,
     ],
     button(`Save body (${bytes(bodyBytes(stored))})`, () => save(stored)),

@@ -42,6 +42,7 @@ interface BrokerStatus {
   pendingTimers: Long;
   openTransactions: Long;
   parkedTransactions: Long;
+  overdueTransactions: Long;
   disk: { storedBytes: Long; freeBytes: Long; reserveBytes: Long; short: boolean; full: boolean };
 }
 

@@ -59,7 +59,7 @@ export function table(name, all, columns, { empty, text, sorted = -1, size = 50 
     h(
       "tr",
       {},
-      columns.map(({ cell, kind = "" }) => h(`td.${kind}`, {}, cell(row))),
+      columns.map(({ cell, kind = "" }) => dataCell(kind, cell(row))),
     ),
   );
   /** @param {Event} event */
@@ -93,6 +93,18 @@ export function table(name, all, columns, { empty, text, sorted = -1, size = 50 
         turn("Next", page + 1, until === rows.length),
       ),
   );
+}
+
+/**
+ * A cell whose text, if it is long enough to be cut short, shows whole on hover.
+ * @param {string} kind
+ * @param {Child} content
+ */
+function dataCell(kind, content) {
+  const cell = h(`td.${kind}`, {}, content);
+  if (kind !== "buttons" && cell.textContent.length > 32)
+    cell.setAttribute("title", cell.textContent);
+  return cell;
 }
 
 /**

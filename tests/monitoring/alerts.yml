@@ -158,10 +158,11 @@ tests:
 
   - interval: 1m
     input_series:
-      - { series: 'apogee_parked_transactions{instance="mq"}', values: 0x5 1x10 }
+      - { series: 'apogee_parked_transactions{instance="mq"}', values: 0x5 1x2 0x8 }
+      - { series: 'apogee_overdue_transactions{instance="mq"}', values: 0x7 1x9 }
     alert_rule_test:
-      - { alertname: ApogeeTransactionsParked, eval_time: 10m }
-      - alertname: ApogeeTransactionsParked
+      - { alertname: ApogeeTransactionsUndecided, eval_time: 10m }
+      - alertname: ApogeeTransactionsUndecided
         eval_time: 12m
         exp_alerts:
           - exp_labels: { instance: mq, severity: warning }

@@ -48,21 +48,22 @@ async fn a_stuck_key_is_named_with_its_first_message_and_all_that_waits_behind_i
     let (api, request) = (broker.api(), receiving("t", "g"));
     let message =
         |key: &str, number| Message { id: format!("{key}{number}"), ..keyed(key, number) };
-    api.send("t", [message("held", 0), message("failing", 0)]).await;
-    let firsts = api.take(&request, 2).await;
-    api.nack(&firsts[1..], Some(LONG_MS)).await;
+    api.send("t", [message("held", 0), message("failing", 0), message("also", 0)]).await;
+    let firsts = api.take(&request, 3).await;
+    api.nack(&firsts[1..2], Some(LONG_MS)).await;
     api.send("t", (1..=20_000).map(|number| message("failing", number))).await;
     api.send("t", [message("held", 1), message("free", 0)]).await;
     api.drain(&request, 1).await;
 
-    let both = async || Some(unacked(&api, "g").await).filter(|own| own.stuck_keys.len() == 2);
-    let counted = async || both().await.filter(|own| !own.stuck_keys[0].waiting_at_least);
-    let ListUnackedResponse { oldest, stuck_keys } = eventually("both are stuck", counted).await;
+    let all = async || Some(unacked(&api, "g").await).filter(|own| own.stuck_keys.len() == 3);
+    let counted = async || all().await.filter(|own| !own.stuck_keys[0].waiting_at_least);
+    let ListUnackedResponse { oldest, stuck_keys } =
+        eventually("all three are stuck", counted).await;
     let [failing, held] = [0, 1].map(|place| stuck_keys[place].first.clone().unwrap());
     assert_eq!((id(&failing), failing.failures, stuck_keys[0].waiting), ("failing0", 1, 20_000));
     assert!(failing.retry_at_ms > now_ms() && failing.holder.is_empty());
     assert_eq!((id(&held), held.failures, stuck_keys[1].waiting), ("held0", 0, 1));
     assert!(!held.holder.is_empty());
     assert_eq!(oldest.len(), 20);
-    assert!(oldest.iter().map(id).take(3).eq(["held0", "failing0", "failing1"]));
+    assert!(oldest.iter().map(id).take(4).eq(["held0", "failing0", "also0", "failing1"]));
 }

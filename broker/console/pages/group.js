@@ -39,6 +39,14 @@ export async function groupPage({ name, query }) {
     all.find(
       (own) => own.topic === query.get("topic") && own.member === (query.get("member") ?? ""),
     ) ?? all.toSorted((one, other) => Number(other.oldestAgeMs) - Number(one.oldestAgeMs))[0];
+  if (chosen && all.length > 1 && !query.has("topic") && location.hash === href(["groups", name])) {
+    // The details stay with this topic, whichever is furthest behind at the next refresh.
+    history.replaceState(
+      null,
+      "",
+      href(["groups", name], { topic: chosen.topic, member: chosen.member }),
+    );
+  }
   const unacked =
     chosen && Number(chosen.lag) > 0
       ? await call("Admin/ListUnacked", { group: name, topic: chosen.topic, member: chosen.member })
@@ -58,7 +66,7 @@ export async function groupPage({ name, query }) {
       {
         label: "Lag",
         value: atLeast + count(lag),
-        note: `${count(sum(all, (own) => own.leased))} with members`,
+        note: `${count(sum(all, (own) => own.leased))} leased`,
       },
       { label: "Oldest unacked", value: lag ? duration(oldestMs) : "–" },
       { label: "Acked", value: rate(group.ackRate), note: plural(members, "member") },

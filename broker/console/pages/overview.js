@@ -26,6 +26,7 @@ export async function overviewPage(route) {
   const letters = sum(groups, (own) => own.group.deadLetters);
   const last = trend?.samples.at(-1);
   const parked = Number(status?.parkedTransactions ?? 0);
+  const overdue = Number(status?.overdueTransactions ?? 0);
   const flush = status?.syncFlush
     ? "once they are on disk"
     : "before they are on disk (--flush async)";
@@ -76,6 +77,14 @@ export async function overviewPage(route) {
         ": no producer answered the checks, so the decision is yours.",
       ],
     ),
+    h(
+      "p.banner.warn",
+      {},
+      overdue > 0 && [
+        h("a", { href: href(["transactions"]) }, plural(overdue, "open transaction")),
+        ": a check is overdue, as no producer of the group is connected to be asked.",
+      ],
+    ),
     tiles([
       ...figures.slice(trend ? 0 : 1),
       {
@@ -116,14 +125,17 @@ const brokerCharts = (trend) => [
     trend,
     [
       { label: "Send", colour: "blue", value: (sample) => sample.sendP99Us },
-      { label: "Disk sync", colour: "violet", value: (sample) => sample.syncP99Us },
+      { label: "Disk sync", colour: "green", value: (sample) => sample.syncP99Us },
     ],
     latency,
   ),
   chart(
     "Disk",
     trend,
-    [{ label: "Stored", colour: "violet", value: (sample) => sample.storedBytes }],
+    [
+      { label: "Stored", colour: "violet", value: (sample) => sample.storedBytes },
+      { label: "Free", colour: "", value: (sample) => sample.freeBytes },
+    ],
     bytes,
     1024,
   ),

@@ -125,6 +125,11 @@ fn write_broker(page: &mut Page, Survey { status, groups, .. }: &Survey, meters:
         ("apogee_pending_timers", "Delayed messages that are not yet due.", status.pending_timers),
         ("apogee_open_transactions", "Undecided transactions.", status.open_transactions),
         ("apogee_parked_transactions", "Those whose checks ran out.", status.parked_transactions),
+        (
+            "apogee_overdue_transactions",
+            "Those with no producer to ask.",
+            status.overdue_transactions,
+        ),
         ("apogee_disk_stored_bytes", "The log and its indexes.", disk.stored_bytes),
         (
             "apogee_disk_free_bytes",

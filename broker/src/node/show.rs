@@ -157,17 +157,18 @@ impl Node {
         (shown.members, shown.leased, shown.stalled) =
             (report.members, report.leased, report.stalled.unwrap_or_default());
         if in_detail {
-            let held = move |store: &Store, OldLease { queue, offset, attempt, holder, age }| {
-                let id = Single::of(&reads::fetch_one(store, topic, queue, offset)?).id();
-                Ok(v1::Held {
-                    id,
-                    queue: queue.0,
-                    offset,
-                    holder: holder.to_string(),
-                    age_ms: age.as_millis() as u64,
-                    attempt,
-                })
-            };
+            let held =
+                move |store: &Store, OldLease { queue, offset, attempt, holder, age, .. }| {
+                    let id = Single::of(&reads::fetch_one(store, topic, queue, offset)?).id();
+                    Ok(v1::Held {
+                        id,
+                        queue: queue.0,
+                        offset,
+                        holder: holder.to_string(),
+                        age_ms: age.as_millis() as u64,
+                        attempt,
+                    })
+                };
             shown.oldest_held = self
                 .log
                 .read_cold(move |store| {

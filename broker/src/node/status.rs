@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use apogee_proto::v1;
-use apogee_storage::FlushMode;
+use apogee_storage::{FlushMode, Timestamp};
 
 use super::{Node, lag::Effort, meters::Meters};
 use crate::engine::Result;
 
 /// A broker is not ready while an entry takes longer than this to reach the disk.
 const STALL: Duration = Duration::from_secs(5);
+const OVERDUE_MS: u64 = 60_000;
 
 /// Everything that a monitor asks for.
 #[derive(Debug)]
@@ -36,6 +37,7 @@ impl Node {
     pub fn status(&self) -> v1::BrokerStatus {
         let (now, disk) = (self.log.now().time, self.disk());
         let ledger = self.log.ledger();
+        let long_ago = Timestamp(now.0.saturating_sub(OVERDUE_MS));
         let open = ledger.transactions().values();
         v1::BrokerStatus {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -46,8 +48,13 @@ impl Node {
             groups: ledger.groups().len() as u64,
             pending_timers: ledger.topics().map(|topic| topic.timers.pending).sum(),
             open_transactions: open.len() as u64,
-            parked_transactions: open.filter(|own| own.is_parked(&self.settings, now)).count()
-                as u64,
+            parked_transactions: open
+                .clone()
+                .filter(|own| own.is_parked(&self.settings, now))
+                .count() as u64,
+            overdue_transactions: open
+                .filter(|own| own.wants_check(&self.settings, long_ago))
+                .count() as u64,
             disk: Some(disk),
         }
     }

@@ -22,8 +22,8 @@ use crate::engine::{
     ledger::{Retry, SubscriptionName},
 };
 
-/// How many failed messages are looked at for their keys, oldest first in each queue.
-const FAILED_MAX: usize = 200;
+/// How many failed messages, and how many that are long held, are looked at for their keys.
+const SUSPECTS_MAX: usize = 200;
 /// A key whose message has been out for this long counts as stuck, though it has not failed.
 const HELD_MIN: Duration = Duration::from_secs(5);
 /// How long the messages behind stuck keys are counted for, and in what steps.
@@ -51,14 +51,17 @@ impl Node {
                 let failed = progress.retries.iter().filter(|(_, retry)| retry.failures > 0);
                 failed.flat_map(|(offsets, _)| offsets.clone()).map(move |offset| (queue, offset))
             });
-            let failed: Vec<Place> = failed.take(FAILED_MAX).collect();
+            let failed: Vec<Place> = failed.take(SUSPECTS_MAX).collect();
             (Backlog::of(&ledger, subscription), by_key, failed)
         };
         let (generation, topic) = (backlog.generation, request.topic.clone());
         let dispatch = self.dispatches.get(generation);
         let report = dispatch.as_ref().and_then(|own| own.with(|own, now| own.report(now)).ok());
         let held = report.into_iter().flat_map(|report| report.oldest);
-        suspects.extend(held.filter(|old| old.age >= HELD_MIN).map(|old| (old.queue, old.offset)));
+        let held = held.filter(|old| old.age >= HELD_MIN).flat_map(|old| {
+            old.offsets.into_iter().flatten().map(move |offset| (old.queue, offset))
+        });
+        suspects.extend(held.take(SUSPECTS_MAX));
         suspects.retain(|_| by_key);
 
         let heads = self.lags(vec![backlog.clone()], Effort::thorough()).await?.remove(0).heads;

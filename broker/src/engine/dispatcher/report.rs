@@ -1,6 +1,6 @@
 //! What an operator can see of a dispatcher.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use apogee_proto::v1;
 use apogee_storage::QueueId;
@@ -24,6 +24,8 @@ pub struct OldLease {
     pub queue: QueueId,
     pub offset: u64,
     pub attempt: u32,
+    /// All that the lease holds.
+    pub offsets: Vec<Range<u64>>,
     pub holder: Arc<Identity>,
     pub age: Duration,
 }
@@ -36,11 +38,13 @@ impl Dispatcher {
             leased: member.held,
         };
         let oldest = self.delivered().take(OLDEST_MAX).map(|(id, lease)| {
-            let first = self.portions(id).swap_remove(0);
+            let portions = self.portions(id);
+            let first = &portions[0];
             OldLease {
                 queue: lease.queue,
                 offset: first.offsets.start,
                 attempt: first.attempt,
+                offsets: portions.iter().map(|portion| portion.offsets.clone()).collect(),
                 holder: lease.holder.clone(),
                 age: now.instant.saturating_duration_since(lease.since),
             }
