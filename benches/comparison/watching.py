@@ -13,7 +13,11 @@ from .model import BenchmarkError
 Calls = Mapping[str, Mapping[str, object]]
 
 TREND = {"spanMs": 600_000}
-OVERVIEW: Calls = {"Admin/GetStatus": {}, "Admin/GetTrend": TREND, "Admin/ListGroups": {}}
+OVERVIEW: Calls = {
+    "Admin/GetStatus": {},
+    "Admin/GetTrend": TREND,
+    "Admin/ListGroups?omit=defaults,settings": {},
+}
 # The calls of the console's other pages, for a topic and a group that are both named "0".
 PAGES: Mapping[str, Calls] = {
     "overview": OVERVIEW,

@@ -19,14 +19,15 @@ export class Refusal extends Error {
  * @template {keyof Calls} Method
  * @param {Method} method
  * @param {object} [request]
+ * @param {string} [query]
  * @returns {Promise<Calls[Method]>}
  */
-export async function call(method, request = {}) {
+export async function call(method, request = {}, query = "") {
   const credentials = sessionStorage.getItem(STORED);
   const headers = new Headers({ "content-type": "application/json" });
   if (credentials) headers.set("authorization", `Basic ${credentials}`);
   const options = { method: "POST", headers, body: JSON.stringify(request) };
-  const response = await fetch(`api/${method}`, {
+  const response = await fetch(`api/${method}${query}`, {
     ...options,
     signal: AbortSignal.timeout(60_000),
   }).catch(() => {
@@ -36,6 +37,29 @@ export async function call(method, request = {}) {
   const answer = isJson ? await response.json() : { message: await response.text() };
   if (!response.ok || !isJson) throw new Refusal(response.status, answer.message);
   return answer;
+}
+
+/**
+ * Every group. A large broker's list is far smaller without its settings and zeros.
+ * @returns {Promise<ListedGroup[]>}
+ */
+export async function listGroups() {
+  const { groups = [] } = await call("Admin/ListGroups", {}, "?omit=defaults,settings");
+  return groups.map(({ name, deadLetters = "0", ackRate = 0, subscriptions = [] }) => ({
+    name,
+    deadLetters,
+    ackRate,
+    subscriptions: subscriptions.map((own) => ({
+      topic: own.topic,
+      lag: own.lag ?? "0",
+      lagAtLeast: own.lagAtLeast ?? false,
+      leased: own.leased ?? "0",
+      retrying: own.retrying ?? "0",
+      stalled: own.stalled ?? "",
+      members: own.members ?? [],
+      oldestAgeMs: own.oldestAgeMs ?? "0",
+    })),
+  }));
 }
 
 /**

@@ -11,7 +11,7 @@ interface Calls {
   "Admin/CreateTopic": Topic;
   "Admin/PurgeTopic": { messages: Long };
   "Admin/DeleteTopic": object;
-  "Admin/ListGroups": { groups: Group[] };
+  "Admin/ListGroups": { groups: ListedGroup[] };
   "Admin/GetGroup": Group;
   "Admin/ListUnacked": UnackedList;
   "Admin/Seek": Group;
@@ -76,29 +76,36 @@ interface Topic {
   sendRate: number;
 }
 
-interface Group {
+interface ListedGroup {
   name: string;
-  settings: { order: string; leaseMs: Long; maxAttempts: number; backoffMs: Long[] };
-  subscriptions: Subscription[];
+  subscriptions: ListedSubscription[];
   deadLetters: Long;
   ackRate: number;
 }
 
-interface Subscription {
+interface Group extends ListedGroup {
+  settings: { order: string; leaseMs: Long; maxAttempts: number; backoffMs: Long[] };
+  subscriptions: Subscription[];
+}
+
+interface ListedSubscription {
   topic: string;
-  member: string;
-  filter?: { tags?: string; tagPattern?: string; sql?: string };
   lag: Long;
   lagAtLeast: boolean;
   leased: Long;
   retrying: Long;
-  expired: Long;
-  droppedUnread: Long;
   stalled: string;
   members: { client: string; address: string; leased: Long }[];
+  oldestAgeMs: Long;
+}
+
+interface Subscription extends ListedSubscription {
+  member: string;
+  filter?: { tags?: string; tagPattern?: string; sql?: string };
+  expired: Long;
+  droppedUnread: Long;
   oldestHeld: { id: string; queue: number; holder: string; ageMs: Long; attempt: number }[];
   queues: { queue: number; offset: Long; endOffset: Long }[];
-  oldestAgeMs: Long;
 }
 
 interface UnackedList {

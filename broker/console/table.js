@@ -42,9 +42,11 @@ export function table(name, all, columns, { empty, text, sorted = -1, size = 50 
   };
 
   const wanted = view.filter.trim().toLowerCase();
-  const rows = all.filter((row) => !wanted || text?.(row).toLowerCase().includes(wanted));
   const key = columns[view.sorted]?.sort;
-  if (key) rows.sort((one, other) => compare(key(one), key(other)) * (view.reversed ? -1 : 1));
+  const rows = all
+    .filter((row) => !wanted || text?.(row).toLowerCase().includes(wanted))
+    .map((row) => ({ row, key: key?.(row) ?? 0 }))
+    .sort((one, other) => compare(one.key, other.key) * (view.reversed ? -1 : 1));
   const page = Math.max(Math.min(view.page, Math.ceil(rows.length / size) - 1), 0);
   const [from, until] = [page * size, Math.min((page + 1) * size, rows.length)];
 
@@ -55,7 +57,7 @@ export function table(name, all, columns, { empty, text, sorted = -1, size = 50 
     const title = sort ? h("button", { type: "button", onclick }, label) : label;
     return h(`th.${kind}`, { scope: "col", "aria-sort": order }, title);
   });
-  const body = rows.slice(from, until).map((row) =>
+  const body = rows.slice(from, until).map(({ row }) =>
     h(
       "tr",
       {},

@@ -18,6 +18,8 @@ async fn a_message_sent_as_json_is_the_same_over_grpc_and_found_as_json() {
     let found = broker.post("Admin/FindMessages", json!({"id": id})).json()["messages"][0].take();
     assert_eq!(found["state"], "STATE_QUEUED");
     assert_eq!(found["message"]["message"]["orderKey"], "k");
+    let brief = broker.post("Admin/FindMessages?omit=defaults,body,keys", json!({"id": id})).json();
+    assert_eq!(brief["messages"][0]["message"]["message"], json!({"tag": "é\"<", "orderKey": "k"}));
     for as_saved in ["", "\u{feff}{}\r\n"] {
         assert_eq!(broker.post("Admin/ListTopics", as_saved).json()["topics"][0]["messages"], "1");
     }
@@ -35,6 +37,7 @@ fn a_bad_call_is_refused_with_its_cause_and_changes_nothing() {
         ("Admin/CreateTopic", &deep, 400, "apogee.v1.PutTopicRequest"),
         ("Admin/CreateTopic", &long, 400, "over 1048576 bytes"),
         ("Admin/GetTrend", r#"{"topic": "t", "group": "g"}"#, 400, "not both"),
+        ("Admin/ListTopics?name=t", "{}", 400, "only parameter"),
         ("Broker/Subscribe", "{}", 404, "no unary call"),
         ("Admin/Reboot", "{}", 404, "no unary call"),
     ] {

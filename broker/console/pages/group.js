@@ -1,6 +1,6 @@
 // One group: whether it is behind, why, and who holds what.
 
-import { call } from "../api.js";
+import { call, ifAllowed } from "../api.js";
 import {
   badge,
   button,
@@ -47,10 +47,9 @@ export async function groupPage({ name, query }) {
       href(["groups", name], { topic: chosen.topic, member: chosen.member }),
     );
   }
-  const unacked =
-    chosen && Number(chosen.lag) > 0
-      ? await call("Admin/ListUnacked", { group: name, topic: chosen.topic, member: chosen.member })
-      : { oldest: [], stuckKeys: [] };
+  const request = { group: name, topic: chosen?.topic, member: chosen?.member };
+  const listed = Number(chosen?.lag) > 0 && (await ifAllowed(call("Admin/ListUnacked", request)));
+  const unacked = listed || { oldest: [], stuckKeys: [] };
   const { lag, atLeast, oldestMs, retrying, members, tone, state } = standing(group);
   const { order, leaseMs, maxAttempts, backoffMs } = group.settings;
 

@@ -1,6 +1,6 @@
 // Dead letters: which groups have them, and those of one group.
 
-import { call } from "../api.js";
+import { call, listGroups } from "../api.js";
 import {
   button,
   card,
@@ -25,9 +25,9 @@ const PREVIEW_BYTES = 120;
 
 /** @type {Page} */
 export async function letterGroupsPage() {
-  const groups = (await call("Admin/ListGroups")).groups.filter((own) => Number(own.deadLetters));
+  const groups = (await listGroups()).filter((own) => Number(own.deadLetters));
   const total = sum(groups, (own) => own.deadLetters);
-  /** @param {Group} group */
+  /** @param {ListedGroup} group */
   const all = ({ name, deadLetters }) => ({ group: name, ids: [], total: deadLetters });
   return () => [
     heading("Dead letters", `${plural(total, "message")} that a group gave up on`),

@@ -1,6 +1,6 @@
 // The lists of all topics and all groups, and how a group's state is judged.
 
-import { call } from "../api.js";
+import { call, listGroups } from "../api.js";
 import { badge, button, groupLink, h, heading, href, topicLink } from "../dom.js";
 import { bytes, count, duration, plural, rate, sum } from "../format.js";
 import { figure, table } from "../table.js";
@@ -12,6 +12,16 @@ import { addTopic, send } from "./actions.js";
 /** A group whose oldest unacked message is older than this is behind, and not just busy. */
 const BEHIND_MS = 60_000;
 const NAMES_MAX = 3;
+/** How much trouble each state is. */
+const STATES = {
+  Stalled: 4,
+  Retrying: 3,
+  "No members": 2,
+  Behind: 2,
+  "Dead letters": 1,
+  Working: 0,
+  "Up to date": 0,
+};
 
 /** @type {Page} */
 export async function topicsPage() {
@@ -59,7 +69,7 @@ export async function topicsPage() {
 
 /** @type {Page} */
 export async function groupsPage() {
-  const groups = (await call("Admin/ListGroups")).groups.map(standing);
+  const groups = (await listGroups()).map(standing);
   const summary = `${plural(groups.length, "group")} with ${plural(
     sum(groups, (own) => own.lag),
     "unacked message",
@@ -81,38 +91,43 @@ export async function groupsPage() {
 
 /**
  * A group's subscriptions taken together. `trouble` is 0 if all is well.
- * @param {Group} group
+ * @param {ListedGroup} group
  */
 export function standing(group) {
-  const all = group.subscriptions;
-  const oldestMs = all.reduce((most, own) => Math.max(most, Number(own.oldestAgeMs)), 0);
-  const [lag, retrying] = [sum(all, (own) => own.lag), sum(all, (own) => own.retrying)];
+  let [lag, oldestMs, retrying, stalled, unread, atLeast] = [0, 0, 0, false, false, ""];
+  const members = [];
+  for (const own of group.subscriptions) {
+    lag += Number(own.lag);
+    retrying += Number(own.retrying);
+    oldestMs = Math.max(oldestMs, Number(own.oldestAgeMs));
+    stalled ||= own.stalled !== "";
+    unread ||= own.lag !== "0" && own.leased === "0" && own.members.length === 0;
+    if (own.lagAtLeast) atLeast = "≥ ";
+    for (const { client, address } of own.members) members.push(`${client} ${address}`);
+  }
   const idle = group.ackRate === 0;
-  /** @type {[boolean, number, Tone, string][]} */
-  const verdicts = [
-    [all.some((own) => own.stalled), 4, "bad", "Stalled"],
-    [retrying > 0, 3, "warn", "Retrying"],
-    [
-      idle && all.some((own) => Number(own.lag) && !own.members.length && !Number(own.leased)),
-      2,
-      "warn",
-      "No members",
-    ],
-    [oldestMs > BEHIND_MS, 2, "warn", "Behind"],
-    [Number(group.deadLetters) > 0, 1, "warn", "Dead letters"],
-    [lag > 0 || !idle, 0, "good", "Working"],
-  ];
-  const [, trouble, tone, state] = verdicts.find(([holds]) => holds) ?? [
-    true,
-    0,
-    "good",
-    "Up to date",
-  ];
-  const members = new Set(
-    all.flatMap((own) => own.members.map((one) => `${one.client} ${one.address}`)),
-  ).size;
-  const atLeast = all.some((own) => own.lagAtLeast) ? "≥ " : "";
-  return { group, lag, atLeast, oldestMs, retrying, members, trouble, tone, state };
+  /** @type {keyof typeof STATES} */
+  const state =
+    (stalled && "Stalled") ||
+    (retrying > 0 && "Retrying") ||
+    (unread && idle && "No members") ||
+    (oldestMs > BEHIND_MS && "Behind") ||
+    (group.deadLetters !== "0" && "Dead letters") ||
+    (lag > 0 || !idle ? "Working" : "Up to date");
+  const trouble = STATES[state];
+  /** @type {Tone} */
+  const tone = stalled ? "bad" : trouble ? "warn" : "good";
+  return {
+    group,
+    lag,
+    atLeast,
+    oldestMs,
+    retrying,
+    members: members.length && new Set(members).size,
+    trouble,
+    tone,
+    state,
+  };
 }
 
 /**

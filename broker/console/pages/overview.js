@@ -1,6 +1,6 @@
 // The first page: is anything wrong, and since when?
 
-import { call } from "../api.js";
+import { listGroups } from "../api.js";
 import { chart } from "../chart.js";
 import { card, h, heading, href, tiles } from "../dom.js";
 import { bytes, count, duration, latency, plural, rate, sum } from "../format.js";
@@ -13,12 +13,8 @@ import { groupTable, standing } from "./lists.js";
 
 /** @type {Page} */
 export async function overviewPage(route) {
-  const [status, trend, listed] = await Promise.all([
-    route.status,
-    loadTrend({}),
-    call("Admin/ListGroups"),
-  ]);
-  const groups = listed.groups.map(standing);
+  const [status, trend, listed] = await Promise.all([route.status, loadTrend({}), listGroups()]);
+  const groups = listed.map(standing);
   const troubled = groups
     .filter((own) => own.trouble > 0)
     .sort((one, other) => other.oldestMs - one.oldestMs);

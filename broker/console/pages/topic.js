@@ -1,6 +1,6 @@
 // One topic: its traffic, its readers and its queues.
 
-import { call, ifAllowed } from "../api.js";
+import { call, ifAllowed, listGroups } from "../api.js";
 import { button, card, facts, h, heading, href, tiles } from "../dom.js";
 import { bytes, count, duration, plural, rate } from "../format.js";
 import { figure, table } from "../table.js";
@@ -22,7 +22,7 @@ export async function topicPage({ name }) {
   ]);
   const all =
     topic.groups.length > SINGLE_GROUPS_MAX
-      ? (await call("Admin/ListGroups")).groups
+      ? await listGroups()
       : await Promise.all(topic.groups.map((name) => ifAllowed(call("Admin/GetGroup", { name }))));
   const readers = all.flatMap((group) => {
     const subscriptions = group?.subscriptions.filter((own) => own.topic === name) ?? [];

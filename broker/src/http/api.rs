@@ -16,7 +16,7 @@ use axum::{
 use bytes::{BufMut, Bytes};
 use http_body_util::{BodyExt, Full};
 use prost::Message as _;
-use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, SerializeOptions};
+use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, SerializeOptions, Value};
 use tokio::sync::Semaphore;
 use tonic::{Code, Status, service::Routes};
 use tower::ServiceExt;
@@ -29,6 +29,7 @@ const REQUEST_BYTES_MAX: usize = 1 << 20;
 /// Anything longer is translated off the threads that serve connections, a few at a time.
 const INLINE_BYTES_MAX: usize = 4 << 10;
 static TRANSLATIONS: Semaphore = Semaphore::const_new(2);
+const OMITTED_MAX: usize = 16;
 /// gRPC puts a flag and a length before each message.
 const PREFIX_BYTES: usize = 5;
 
@@ -49,6 +50,12 @@ async fn call(
 ) -> Result<Response, Status> {
     let method = find_method(&service, &method)?;
     let (head, body) = request.into_parts();
+    let omitted = match head.uri.query().map(|query| query.strip_prefix("omit=")) {
+        Some(None) => {
+            return Err(invalid("the only parameter is omit, as in ?omit=defaults".into()));
+        }
+        query => query.flatten().unwrap_or_default().to_owned(),
+    };
     // No form can send this type, and a script elsewhere needs a leave that is never given.
     let kind = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
     if !kind.is_some_and(|kind| kind.to_ascii_lowercase().starts_with("application/json")) {
@@ -68,7 +75,7 @@ async fn call(
     let own = method.clone();
     let frame = translate(json, move |json| from_json(&own, json)).await?;
     let frame = forward(services, &method, &head, frame).await?;
-    let json = translate(frame, move |frame| Ok(to_json(&method, frame))).await?;
+    let json = translate(frame, move |frame| to_json(&method, frame, &omitted)).await?;
     Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }
 
@@ -110,13 +117,30 @@ fn from_json(method: &MethodDescriptor, json: Bytes) -> Result<Bytes, Status> {
     Ok(frame.into())
 }
 
-fn to_json(method: &MethodDescriptor, frame: Bytes) -> Bytes {
-    let message = DynamicMessage::decode(method.output(), frame.slice(PREFIX_BYTES..))
-        .expect("the broker's own answer decodes");
+/// `omitted` lists what to leave out: fields by name, and with `defaults` all that are not set.
+fn to_json(method: &MethodDescriptor, frame: Bytes, omitted: &str) -> Result<Bytes, Status> {
+    let mut message = DynamicMessage::decode(method.output(), frame.slice(PREFIX_BYTES..))
+        .map_err(|cause| Status::internal(format!("the answer has no JSON form: {cause}")))?;
     let mut writer = serde_json::Serializer::new(Vec::new());
-    let options = SerializeOptions::new().skip_default_fields(false);
+    let omitted: Vec<_> =
+        omitted.split(',').filter(|name| !name.is_empty()).take(OMITTED_MAX).collect();
+    if !omitted.is_empty() {
+        clear(&mut message, &omitted);
+    }
+    let options = SerializeOptions::new().skip_default_fields(omitted.contains(&"defaults"));
     message.serialize_with_options(&mut writer, &options).expect("every message has a JSON form");
-    writer.into_inner().into()
+    Ok(writer.into_inner().into())
+}
+
+fn clear(message: &mut DynamicMessage, names: &[&str]) {
+    names.iter().for_each(|name| message.clear_field_by_name(name));
+    for (_, value) in message.fields_mut() {
+        let values = match value {
+            Value::List(values) => values.as_mut_slice(),
+            value => std::slice::from_mut(value),
+        };
+        values.iter_mut().filter_map(Value::as_message_mut).for_each(|inner| clear(inner, names));
+    }
 }
 
 async fn forward(

@@ -74,7 +74,7 @@ pub struct Lags(Mutex<BTreeMap<Generation, Arc<Counted>>>);
 
 #[derive(Debug, Default)]
 struct Counted {
-    /// By queue and first offset.
+    /// By queue and first offset. Those that the group has passed are dropped.
     blocks: Mutex<BTreeMap<(QueueId, u64), Block>>,
     /// The last finished count, and the fingerprint of its backlog.
     last: Mutex<Option<(u64, Lag)>>,
@@ -230,6 +230,11 @@ impl Backlog {
         let filter = &Filter::new(self.filter.as_ref())?;
         let mut counter =
             Counter { store, topic: self.topic, filter, counted, reads_until, unfinished: false };
+        counted.blocks.lock().retain(|&(queue, start), _| {
+            self.queue(queue).is_some_and(|own| start >= own.end || own.is_unpassed(start))
+        });
+        let known =
+            counted.last.lock().as_ref().map(|last| last.1.heads.clone()).unwrap_or_default();
         let (mut count, mut heads) = (0, Vec::new());
         for backlog in &self.queues {
             let queue = backlog.queue;
@@ -252,11 +257,12 @@ impl Backlog {
             }
             matches.add(counter.count_behind(backlog)?);
             count += matches.count;
-            if let Some(offset) = matches.first {
-                heads.extend(
-                    store.time_of(self.topic, queue, offset)?.map(|time| (time, queue, offset)),
-                );
-            }
+            let Some(offset) = matches.first else { continue };
+            let time = match known.iter().find(|head| (head.1, head.2) == (queue, offset)) {
+                Some(head) => Some(head.0),
+                None => store.time_of(self.topic, queue, offset)?,
+            };
+            heads.extend(time.map(|time| (time, queue, offset)));
         }
         heads.sort_unstable();
         heads.truncate(HEADS_MAX);

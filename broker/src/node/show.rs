@@ -63,6 +63,7 @@ impl Node {
     pub(super) async fn show_group(&self, name: &str) -> Result<v1::Group> {
         let outline = {
             let ledger = self.log.ledger();
+            self.lags.forget_ended(&ledger);
             self.outline(&ledger, ledger.group_named(name)?, true)
         };
         Ok(self.fill_in(vec![outline], Effort::thorough(), true).await?.remove(0))

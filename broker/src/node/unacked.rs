@@ -16,14 +16,13 @@ use super::{
 };
 use crate::engine::{
     Result,
-    excerpt::Single,
     filter::Filter,
-    index,
     ledger::{Retry, SubscriptionName},
 };
 
 /// How many failed messages, and how many that are long held, are looked at for their keys.
 const SUSPECTS_MAX: usize = 200;
+const STUCK_KEYS_MAX: usize = 50;
 /// A key whose message has been out for this long counts as stuck, though it has not failed.
 const HELD_MIN: Duration = Duration::from_secs(5);
 /// How long the messages behind stuck keys are counted for, and in what steps.
@@ -127,10 +126,12 @@ fn stuck_keys(
         let (queue, mut next) = places[0];
         let mut keys = BTreeMap::new();
         for &(_, offset) in places {
-            let run = reads::fetch_one(store, backlog.topic, queue, offset)?;
-            if let Some(key) = index::order_key(&Single::of(&run).view()) {
-                keys.entry(key.get()).or_insert((offset, 0));
-            }
+            store.scan(backlog.topic, queue, offset..offset + 1, None, &mut |span| {
+                if let Some(&key) = span.order_keys.first().filter(|&&key| key != 0) {
+                    keys.entry(key).or_insert((offset, 0));
+                }
+                ControlFlow::Continue(())
+            })?;
         }
         let end = if keys.is_empty() { next } else { backlog.end(queue) };
         while next < end {
@@ -151,5 +152,6 @@ fn stuck_keys(
             .extend(keys.values().map(|&(first, waiting)| ((queue, first), (waiting, next < end))));
     }
     stuck.sort_by_key(|&(place, (waiting, _))| (std::cmp::Reverse(waiting), place));
+    stuck.truncate(STUCK_KEYS_MAX);
     Ok(stuck)
 }
