@@ -105,7 +105,7 @@ function refresh() {
 /** @param {number[]} statuses */
 const failedWith = (...statuses) =>
   state.failure instanceof Refusal && statuses.includes(state.failure.status);
-const needsSignIn = () => failedWith(401) || (failedWith(429) && Boolean(user()));
+const needsSignIn = () => failedWith(401);
 const isAway = () => failedWith(0, 502, 503, 504);
 
 function draw() {
@@ -160,10 +160,14 @@ function sidebar(current) {
 
 function signInForm() {
   /** @param {Event} event */
-  const onsubmit = (event) => {
+  const onsubmit = async (event) => {
     const value = submitted(event);
     signIn(value("user").trim(), value("secret").trim());
-    navigate();
+    // A page makes several calls, and each would count as a failed sign-in.
+    await call("Broker/Describe").then(navigate, (failure) => {
+      state.failure = failure;
+      draw();
+    });
   };
   return h(
     "form.card.sign-in",

@@ -28,6 +28,7 @@ interface Calls {
     skippedCount: Long;
   };
   "Admin/PurgeDeadLetters": { messages: Long };
+  "Broker/Describe": object;
   "Broker/Send": { placements: { number: Long }[] };
   "Broker/Decide": { refusals: { error: { message: string } }[] };
 }

@@ -307,3 +307,39 @@ scenario(
     }
   },
 );
+
+scenario(
+  "a user signs in, and sees and does only what its rights allow",
+  async ({ broker, page, open, sees, press, fill, row, dialog }) => {
+    await broker.send("payroll", [{}]);
+    await broker.send("orders", [{}]);
+    await broker.take("orders", "billing", 1);
+    broker.addUser("ada", "--admin");
+    const secret = broker.addUser("bo", "--consume=orders", "--group=billing");
+    await open("");
+    await fill("User", "bo");
+    await fill("Secret", "a guess");
+    await press("Sign in");
+    await sees("The user or the secret is wrong");
+    await fill("Secret", secret);
+    await press("Sign in");
+    await sees("Every group keeps up");
+    await open("groups/billing");
+    await sees("Oldest unacked messages");
+
+    await open("topics");
+    await page.reload();
+    await row("topics", "orders").getByRole("link").first().click();
+    await press("Purge");
+    await fill("to confirm", "orders");
+    await press("Purge", dialog);
+    await sees("--admin-topic", dialog);
+    assert.equal((await broker.call("Admin/GetTopic", { name: "orders" })).messages, "1");
+    await open("topics");
+    await sees("1 topic with");
+
+    await press("Sign out");
+    await sees("Sign in to Apogee");
+    assert.equal(await page.evaluate(() => sessionStorage.length), 0);
+  },
+);

@@ -1,9 +1,9 @@
 // Starts brokers and a browser for the console's tests. `APOGEE` names the binary.
 
 import { execFileSync, spawn } from "node:child_process";
-import { randomInt } from "node:crypto";
+import { randomInt, randomUUID } from "node:crypto";
 import { once } from "node:events";
-import { mkdtempSync, rmSync } from "node:fs";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
@@ -18,7 +18,8 @@ export const launch = () =>
   });
 
 export class Broker {
-  data = mkdtempSync(join(tmpdir(), "apogee-console-"));
+  folder = mkdtempSync(join(tmpdir(), "apogee-console-"));
+  data = join(this.folder, "data");
   host = `127.${randomInt(1, 255)}.${randomInt(256)}.${randomInt(1, 255)}`;
   http = `${this.host}:0`;
   headers = { "content-type": "application/json" };
@@ -42,12 +43,26 @@ export class Broker {
 
   async remove() {
     await this.kill();
-    rmSync(this.data, { recursive: true });
+    rmSync(this.folder, { recursive: true });
   }
 
-  cli(words, options = {}) {
+  cli(words) {
     const all = [...words, `--server=${this.grpc}`];
-    return execFileSync(process.env.APOGEE, all, { encoding: "utf8", stdio: "pipe", ...options });
+    return execFileSync(process.env.APOGEE, all, {
+      encoding: "utf8",
+      stdio: "pipe",
+      env: this.environment,
+    });
+  }
+
+  /** Adds a user, and returns its secret. The first is the one that the rig acts as from then on. */
+  addUser(name, ...rights) {
+    const [secret, file] = [randomUUID(), join(this.folder, name)];
+    writeFileSync(file, secret, { mode: 0o600 });
+    this.cli(["user", "add", name, `--new-secret-file=${file}`, ...rights]);
+    this.headers.authorization ??= `Basic ${btoa(`${name}:${secret}`)}`;
+    this.environment ??= { ...process.env, APOGEE_USER: name, APOGEE_SECRET: secret };
+    return secret;
   }
 
   async call(method, request = {}) {

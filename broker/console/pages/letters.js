@@ -99,7 +99,12 @@ export async function lettersPage({ name: group, query }) {
         {
           label: "Body",
           kind: "wide",
-          cell: (own) => h("span.preview", {}, bodyText(own, PREVIEW_BYTES)),
+          cell: (own) =>
+            h(
+              "a.preview",
+              { href: href(["messages"], { by: "offset", topic: own.topic, value: own.offset }) },
+              bodyText(own, PREVIEW_BYTES),
+            ),
         },
       ],
       {
