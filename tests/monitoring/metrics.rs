@@ -7,6 +7,7 @@ use apogee_broker::{
     transport::{Listener, Protocol},
 };
 use apogee_storage::{FaultyDisk, Options};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
 use tokio::net::TcpListener;
 
@@ -14,6 +15,7 @@ use super::{in_checkout, request};
 use crate::{
     harness::{Broker, eventually, own_loopback, run, wait_for},
     remoting_wire::{self, Socket},
+    security::{Secured, secret_of},
     wire::*,
 };
 
@@ -190,4 +192,22 @@ async fn a_stalled_disk_makes_a_broker_unready_while_it_stays_alive_and_gives_me
     get("/readyz").is(200, "ready");
     get("/metrics").is(200, "apogee_send_duration_seconds_bucket{le=\"2.5\"} 0");
     node.close().unwrap();
+}
+
+#[test]
+fn with_users_metrics_need_the_right_to_monitor_and_health_checks_need_nothing() {
+    let secured = Secured::start(&[]);
+    secured.add("prometheus", "--monitor");
+    secured.add("shop", "--send orders");
+    let scrape_as = |user| {
+        let credentials = BASE64_STANDARD.encode(format!("{user}:{}", secret_of(user)));
+        let header = format!("authorization: Basic {credentials}");
+        request(secured.broker.http_address(), "GET /metrics", &[&header], "")
+    };
+    assert!(secured.broker.get("/metrics").is(401, "credentials").head.contains("Basic realm"));
+    secured.broker.post("Admin/GetStatus", "").is(401, "credentials");
+    scrape_as("nobody").is(401, "wrong");
+    scrape_as("shop").is(403, "--monitor");
+    scrape_as("prometheus").is(200, "apogee_topics 0");
+    secured.broker.get("/readyz").is(200, "ready");
 }

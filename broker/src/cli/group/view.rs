@@ -64,6 +64,9 @@ fn print_subscription(subscription: &Subscription) -> Result<()> {
         fields.field(&format!("{kind} filter"), text);
     }
     fields.field("lag", describe_lag(std::slice::from_ref(subscription)));
+    if subscription.lag > 0 {
+        fields.field("oldest unacked", output::duration(subscription.oldest_age_ms));
+    }
     fields.field("leased", subscription.leased);
     fields.field("retrying", subscription.retrying);
     fields.field("expired", subscription.expired);
@@ -141,6 +144,7 @@ fn subscription_json(subscription: &Subscription) -> Value {
         "filter": filter(subscription).map(|(kind, text)| json!({kind: text})),
         "lag": subscription.lag,
         "lag_at_least": subscription.lag_at_least,
+        "oldest_age_ms": subscription.oldest_age_ms,
         "leased": subscription.leased,
         "retrying": subscription.retrying,
         "expired": subscription.expired,
