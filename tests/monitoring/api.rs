@@ -115,7 +115,7 @@ async fn the_broker_remembers_rates_and_lag_from_before_anyone_looked() {
     };
     wait_for("a first sample", || !flows(&json!({})).is_empty());
     api.send("t", (0..10).map(text)).await;
-    api.drain(&ReceiveRequest { max_messages: 4, ..receiving("t", "g") }, 4).await;
+    api.ack(&api.take(&receiving("t", "g"), 10).await[..4]).await.unwrap();
     api.add_group("idle", 1, &[1]).await;
     for subject in [json!({}), json!({"topic": "t"}), json!({"group": "g"})] {
         wait_for("the lag is sampled", || flows(&subject).last().unwrap()["lag"] == "6");
