@@ -5,7 +5,7 @@ use std::{cell::Cell, sync::Arc, time::Duration};
 use apogee_broker::{
     engine::Settings,
     grpc,
-    node::{Gate, Node},
+    node::{Gates, Node},
     transport::{Listener, Protocol},
 };
 use apogee_storage::{Disk, FaultyDisk, FlushMode, Options};
@@ -37,7 +37,7 @@ async fn serve_with(disk: &FaultyDisk, options: Options) -> Served {
     let listener = TcpListener::bind((own_loopback(), 0)).await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let listener = Listener::new(listener, Protocol::Grpc, Arc::default());
-    tokio::spawn(grpc::serve(Gate::new(node.clone(), Default::default()), listener));
+    tokio::spawn(grpc::serve(Gates::lone(node.clone(), Default::default()), listener));
     Served { node, api: Api::to(&address), address }
 }
 

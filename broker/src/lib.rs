@@ -10,5 +10,6 @@ pub mod grpc;
 pub mod http;
 pub mod node;
 pub mod remoting;
+pub mod replica;
 pub mod rocketmq;
 pub mod transport;

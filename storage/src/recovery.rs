@@ -12,7 +12,7 @@
 //! | A bad frame in a sealed segment | Damage | Refuse |
 //! | A bad frame that a mark covers | Damage | Refuse |
 //! | A bad frame above all marks | A torn write | Cut the log there |
-//! | An unlisted segment that continues the log | Appended, not flushed | Replay and list it |
+//! | An unlisted segment that continues the log | Appended, not flushed | Replay and list it, unless the store has a seat |
 //! | Any other unlisted segment, an unfinished file | Never confirmed | Remove it |
 //!
 //! A refusal removes nothing and changes no segment. Everything replayed is synced first, and each
@@ -31,8 +31,10 @@ use crate::index::Index;
 use crate::log::manifest::{Listing, Manifest, SharedManifest};
 use crate::log::segment::{Chain, FRAMES_START, Segment};
 use crate::log::walk::{BAD_FRAME, Remains, Walk};
-use crate::log::{self, Place, Reader, Tail};
-use crate::{Describe, Disk, Entry, Flusher, LogId, Options, Store, StoreError, Writer, snapshot};
+use crate::log::{self, Place, Reader, Tail, Tip};
+use crate::{
+    Describe, Disk, Entry, Flushed, Flusher, LogId, Options, Store, StoreError, Writer, snapshot,
+};
 
 /// Receives the past when a store is opened. An error stops the opening.
 pub trait Replay {
@@ -49,6 +51,9 @@ pub struct Opened {
     pub flusher: Flusher,
     /// The last entry of the log.
     pub last: Option<LogId>,
+    /// Of a store with a seat: the entries after the checkpoint, which may not be committed. They
+    /// were not replayed.
+    pub unpublished: Flushed,
     /// What recovery mended, for the operator.
     pub notices: Vec<String>,
 }
@@ -88,14 +93,21 @@ pub(crate) fn open_folder(
     }
     index.load(&manifest.extents(&checkpoint.extents), &mut notices)?;
 
-    let mut recovery = Recovery { folder: &folder, checkpoint: &checkpoint, index: &index, replay };
+    let mut recovery = Recovery {
+        folder: &folder,
+        checkpoint: &checkpoint,
+        index: &index,
+        replay,
+        tip: checkpoint.tip,
+        unpublished: manifest.seat.map(|_| Flushed::default()),
+    };
     for listing in manifest.segments.iter().filter(|listing| listing.sealed) {
         recovery.replay_sealed(listing)?;
     }
     let ends = recovery.replay_unsealed(&manifest, &mut notices)?;
     seal(&folder, &names, &mut manifest, &ends)?;
 
-    let tip = index.tip();
+    let (tip, unpublished) = (recovery.tip, recovery.unpublished.unwrap_or_default());
     let tail = Tail::new(options.tail_cache_bytes, &manifest);
     let manifest = Arc::new(SharedManifest::new(folder.clone(), manifest));
     let store = Arc::new(Store {
@@ -108,7 +120,7 @@ pub(crate) fn open_folder(
     });
     store.measure_room()?;
     let (writer, flusher) = log::start(folder, &options, manifest, tip);
-    Ok(Opened { store, writer, flusher, last: tip.last(), notices })
+    Ok(Opened { store, writer, flusher, last: tip.last(), unpublished, notices })
 }
 
 fn load_manifest(folder: &Folder, names: &[String]) -> Result<Manifest> {
@@ -164,6 +176,9 @@ struct Recovery<'a> {
     checkpoint: &'a Checkpoint,
     index: &'a Index,
     replay: &'a mut dyn Replay,
+    tip: Tip,
+    /// `None` on a lone broker, where all that is found counts.
+    unpublished: Option<Flushed>,
 }
 
 impl Recovery<'_> {
@@ -178,10 +193,20 @@ impl Recovery<'_> {
     }
 
     fn next_index(&self) -> u64 {
-        self.index.tip().next_index
+        self.tip.next_index
+    }
+
+    /// A replica confirms nothing in a segment before it is listed, and unlists those that it cuts.
+    fn open_next(&self, chain: Chain) -> Result<Option<Segment>> {
+        if self.unpublished.is_some() { Ok(None) } else { Segment::open_next(self.folder, chain) }
     }
 
     fn apply(&mut self, segment: &Segment, entry: &Entry, place: Place) -> Result<()> {
+        self.tip = self.tip.after(entry).map_err(|why| segment.file.damaged(place.start, why))?;
+        if let Some(unpublished) = &mut self.unpublished {
+            unpublished.push(entry.clone(), place);
+            return Ok(());
+        }
         self.index.replay(segment, entry, place)?;
         self.replay.apply(entry).map_err(|reason| {
             let file = self.folder.path(&segment.file.name);
@@ -219,7 +244,7 @@ impl Recovery<'_> {
                 segment.file.sync()?;
                 Some(segment)
             }
-            None => Segment::open_next(self.folder, chain)?,
+            None => self.open_next(chain)?,
         };
 
         let mut ends = Vec::new();
@@ -227,7 +252,7 @@ impl Recovery<'_> {
         let mut stop: Option<(String, u64)> = None;
         while let Some(segment) = next {
             chain = Chain { previous: segment.id, ..chain };
-            next = Segment::open_next(self.folder, chain)?;
+            next = self.open_next(chain)?;
             let start = self.start(&segment).unwrap_or(FRAMES_START);
             let mut walk = Walk::new(&segment, start..segment.file_bytes);
             while stop.is_none()

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, process::Command, sync::Arc};
 use apogee_broker::{
     engine::Settings,
     grpc, http,
-    node::{Gate, Node},
+    node::{Gates, Node},
     transport::{Listener, Protocol},
 };
 use apogee_storage::{FaultyDisk, Options};
@@ -172,12 +172,9 @@ async fn a_stalled_disk_makes_a_broker_unready_while_it_stays_alive_and_gives_me
     };
     let ((address, native), (web, listener)) =
         (listen(Protocol::Grpc).await, listen(Protocol::Http).await);
-    tokio::spawn(grpc::serve(Gate::new(node.clone(), Default::default()), native));
-    tokio::spawn(http::serve(
-        Gate::new(node.clone(), Default::default()),
-        listener,
-        http::Options { hosts: Vec::new(), metrics_cap: 1 },
-    ));
+    let gates = Gates::lone(node.clone(), Default::default());
+    tokio::spawn(grpc::serve(gates.clone(), native));
+    tokio::spawn(http::serve(gates, listener, http::Options { hosts: Vec::new(), metrics_cap: 1 }));
     let get = |path| request(&web, &format!("GET {path}"), &[], "");
     get("/readyz").is(200, "ready");
 

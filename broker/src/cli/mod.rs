@@ -54,7 +54,7 @@ pub struct Cli {
 #[derive(Debug, clap::Subcommand)]
 enum Command {
     /// Run the broker
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Send a message, or one for each line of standard input
     Send(send::Args),
     /// Print a topic's messages, for a group or just to look

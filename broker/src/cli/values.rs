@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use apogee_broker::engine::members::Member;
 use apogee_client::{Filter, Start, proto};
 use bytesize::ByteSize;
 
@@ -76,6 +77,12 @@ pub fn place(text: &str) -> Result<Start> {
             Err(error) => bail!("expected earliest, latest, offset:N or a time; {error}"),
         },
     }
+}
+
+/// A node of a replica set, as `ID=ADDR`.
+pub fn member(text: &str) -> Result<Member> {
+    let (node, address) = text.split_once('=').unwrap_or_default();
+    Ok(Member::checked(node.trim().parse().unwrap_or(0), address.trim())?)
 }
 
 pub fn property(text: &str) -> Result<(String, String)> {

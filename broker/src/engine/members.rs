@@ -1,6 +1,6 @@
 //! The stored form of who belongs to a replica set.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use apogee_storage::{Entry, LogId, Payload};
 use prost::Message;
@@ -69,12 +69,10 @@ impl Members {
 impl Member {
     pub fn checked(node: u64, address: &str) -> Result<Self> {
         let address = address.strip_prefix("http://").unwrap_or(address);
-        let parts = address.strip_prefix("https://").unwrap_or(address).rsplit_once(':');
-        let is_sound = parts.is_some_and(|(host, port)| {
-            let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte);
-            let is_anywhere = matches!(host, "" | "0.0.0.0" | "[::]");
-            !is_anywhere && host.bytes().all(allowed) && port.parse::<u16>().is_ok_and(|it| it > 0)
-        });
+        let (host, port) = host_and_port(address);
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte);
+        let is_anywhere = matches!(host, "" | "0.0.0.0" | "[::]");
+        let is_sound = !is_anywhere && host.bytes().all(allowed) && port > 0;
         if node == 0 || !is_sound || address.len() > ADDRESS_BYTES_MAX {
             return Err(Error::InvalidArgument(
                 "write a node as ID=HOST:PORT, with an id from 1 and the gRPC address that the \
@@ -84,6 +82,20 @@ impl Member {
         }
         Ok(Self { node, address: address.into() })
     }
+
+    /// Whether its address can only mean this machine.
+    pub fn is_local(&self) -> bool {
+        let (host, _) = host_and_port(&self.address);
+        let ip = host.trim_matches(['[', ']']).parse::<IpAddr>();
+        host == "localhost" || ip.is_ok_and(|ip| ip.to_canonical().is_loopback())
+    }
+}
+
+/// The parts of a member's address. The port is 0 if it has none.
+pub fn host_and_port(address: &str) -> (&str, u16) {
+    let bare = address.strip_prefix("https://").unwrap_or(address);
+    let (host, port) = bare.rsplit_once(':').unwrap_or_default();
+    (host, port.parse().unwrap_or(0))
 }
 
 impl fmt::Display for Member {

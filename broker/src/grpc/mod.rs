@@ -4,6 +4,7 @@
 
 mod admin;
 mod broker;
+mod cluster;
 mod receipt;
 mod streams;
 mod users;
@@ -11,7 +12,8 @@ mod users;
 use std::{sync::Arc, time::Duration};
 
 use apogee_proto::v1::{
-    self, admin_server::AdminServer, broker_server::BrokerServer, users_server::UsersServer,
+    self, admin_server::AdminServer, broker_server::BrokerServer, cluster_server::ClusterServer,
+    users_server::UsersServer,
 };
 use tokio::sync::Semaphore;
 use tonic::{
@@ -24,8 +26,8 @@ use tonic::{
 
 use crate::{
     engine::{self, access::Credentials},
-    node::{Caller, Gate},
-    transport::{Ends, Listener},
+    node::{Caller, Gate, Gates},
+    transport::{Ends, Listener, switch},
 };
 
 /// A stream of sends can fill only its own window, so acks on the same connection still flow.
@@ -55,12 +57,21 @@ pub fn routes(gate: &Gate) -> Routes {
     let admin = AdminServer::from_arc(service.clone()).max_decoding_message_size(request_bytes_max);
     Routes::new(signed_in(gate, broker))
         .add_service(signed_in(gate, admin))
-        .add_service(signed_in(gate, UsersServer::from_arc(service)))
+        .add_service(signed_in(gate, UsersServer::from_arc(service.clone())))
+        .add_service(signed_in_anywhere(gate, ClusterServer::from_arc(service)))
 }
 
-/// Serves the node until it stops and the open calls have ended.
-pub async fn serve(gate: Gate, listener: Listener) -> Result<(), tonic::transport::Error> {
-    let request_bytes_max = gate.settings().request_bytes_max();
+/// Serves until the broker stops and the open calls have ended.
+pub async fn serve(gates: Gates, listener: Listener) -> Result<(), tonic::transport::Error> {
+    let request_bytes_max = gates.now().settings().request_bytes_max();
+    let needs_leader = |request: &http::Request<_>| !request.uri().path().ends_with("/GetCluster");
+    let clients = switch(&gates, needs_leader, |gate| {
+        routes(gate).add_service(crate::rocketmq::Service::new(gate.clone())).into_axum_router()
+    });
+    let mut services = Routes::from(clients);
+    if let Some(replica) = gates.replica() {
+        services = services.add_service(replica.peer_service());
+    }
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<BrokerServer<Service>>().await;
     health.set_serving::<AdminServer<Service>>().await;
@@ -83,30 +94,39 @@ pub async fn serve(gate: Gate, listener: Listener) -> Result<(), tonic::transpor
                 None => response,
             }
         }))
-        .add_routes(routes(&gate))
-        .add_service(crate::rocketmq::Service::new(gate.clone()))
+        .add_routes(services)
         .add_service(health_service)
         .add_service(reflection().build_v1().expect("the descriptors are valid"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are valid"))
-        .serve_with_incoming_shutdown(listener.incoming(), async {
-            gate.stopping().await;
-        })
+        .serve_with_incoming_shutdown(listener.incoming(), gates.stopping())
         .await
 }
 
 fn signed_in<S>(gate: &Gate, service: S) -> InterceptedService<S, SigningIn> {
-    InterceptedService::new(service, SigningIn(gate.clone()))
+    InterceptedService::new(service, SigningIn { gate: gate.clone(), needs_leader: true })
+}
+
+/// For a service that a follower answers too.
+fn signed_in_anywhere<S>(gate: &Gate, service: S) -> InterceptedService<S, SigningIn> {
+    InterceptedService::new(service, SigningIn { gate: gate.clone(), needs_leader: false })
 }
 
 /// Signs a call in by its headers, so that nothing of a stranger's request is read.
 #[derive(Clone, Debug)]
-struct SigningIn(Gate);
+struct SigningIn {
+    gate: Gate,
+    needs_leader: bool,
+}
 
 impl tonic::service::Interceptor for SigningIn {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        // A follower may not have heard of a user yet.
+        if self.needs_leader {
+            self.gate.check_leads()?;
+        }
         let header = request.metadata().get("authorization");
         let credentials = header.map(|header| Credentials::from_basic(header.as_bytes()));
-        let caller = self.0.sign_in(Ends::of(&request), credentials.as_ref())?;
+        let caller = self.gate.sign_in(Ends::of(&request), credentials.as_ref())?;
         request.extensions_mut().insert(caller);
         Ok(request)
     }

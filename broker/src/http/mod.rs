@@ -33,6 +33,7 @@ use crate::{
     node::Gate,
     transport::{Ends, Listener},
 };
+use crate::{node::Gates, transport::switch};
 
 const CONNECTIONS_MAX: usize = 1024;
 /// How long a request's head, or its body, may take to arrive. Also how long a connection may idle.
@@ -47,11 +48,12 @@ pub struct Options {
     pub metrics_cap: usize,
 }
 
-/// Serves the node until it stops.
-pub async fn serve(gate: Gate, listener: Listener, options: Options) {
+/// Serves until the broker stops.
+pub async fn serve(gates: Gates, listener: Listener, options: Options) {
+    let routes = switch(&gates, |_| false, move |gate| routes(gate, options.clone()));
     tokio::select! {
-        () = accept(listener, routes(&gate, options)) => {}
-        _ = gate.stopping() => {}
+        () = accept(listener, routes) => {}
+        () = gates.stopping() => {}
     }
 }
 

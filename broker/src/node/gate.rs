@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 
-use super::{Caller, Node};
+use super::{Caller, Node, Whereabouts};
 use crate::engine::{
     Error, Result, Settings,
-    access::{Access, Credentials, Ends, Need, Policy, SignIn},
+    access::{Access, Credentials, Ends, Need, SignIn},
     roster::{Link, Notice},
 };
+use crate::replica::Replica;
 
 #[derive(Clone, Debug)]
 pub struct Gate(pub(super) Arc<Shared>);
@@ -21,14 +22,32 @@ pub struct Gate(pub(super) Arc<Shared>);
 #[derive(Debug)]
 pub(super) struct Shared {
     pub node: Arc<Node>,
-    pub access: Access,
+    pub replica: Option<Arc<Replica>>,
+    pub access: Arc<Access>,
     /// Signalled once a change to users is applied.
     pub users_changed: Notify,
 }
 
+impl PartialEq for Gate {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
 impl Gate {
-    pub fn new(node: Arc<Node>, policy: Policy) -> Self {
-        Self(Arc::new(Shared { node, access: Access::new(policy), users_changed: Notify::new() }))
+    pub(super) fn new(node: Arc<Node>, replica: Option<Arc<Replica>>, access: Arc<Access>) -> Self {
+        Self(Arc::new(Shared { node, replica, access, users_changed: Notify::new() }))
+    }
+
+    /// See [`Node::check_leads`]. A follower serves only routes, backups and figures of its own.
+    pub fn check_leads(&self) -> Result<()> {
+        self.0.node.check_leads()
+    }
+
+    /// Where clients reach the node that takes requests. `None` on a lone broker.
+    pub fn leader(&self) -> Result<Option<Arc<Whereabouts>>> {
+        let own = || self.0.replica.as_ref().map(|replica| replica.whereabouts());
+        Ok(self.0.node.leader_elsewhere()?.or_else(own))
     }
 
     /// Lets a client in, with the credentials that it gave or without any.

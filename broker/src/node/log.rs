@@ -63,14 +63,14 @@ impl Clone for Pending<()> {
 #[derive(Debug)]
 pub struct Log {
     pub store: Arc<Store>,
-    pub meters: Meters,
+    pub meters: Arc<Meters>,
     pub(super) inbox: Mutex<Inbox>,
     /// Signalled when the inbox has entries or is closed.
     pub(super) inbox_filled: Condvar,
     /// While this is set, a new entry signals `lone_request` instead.
     pub(super) sending_alone: AtomicBool,
     pub(super) lone_request: Notify,
-    pub(super) ledger: RwLock<Ledger>,
+    pub(super) ledger: Arc<RwLock<Ledger>>,
     pub(super) marks: watch::Sender<Marks>,
     /// Cancelled once `marks` has a failure. Waiting for that on `marks` would wake at every commit.
     pub(super) ended: CancellationToken,
@@ -87,9 +87,22 @@ pub(super) struct Inbox {
     /// What the sequencer's entries took from the budget.
     pub cost_bytes: usize,
     pub closed: Option<Error>,
+    /// In a replica set: from then on another node may lead, unless a majority is heard first.
+    pub lease_end: Option<Instant>,
+    /// A request has found the lease over. That is final, as the task that made it may have given up.
+    pub lapsed: bool,
 }
 
 impl Inbox {
+    fn check_lease(&mut self, now: impl FnOnce() -> Instant) -> Result<()> {
+        if self.lease_end.is_some_and(|end| self.lapsed || now() >= end) {
+            self.lapsed = true;
+            let cause = "this node has lost touch with a majority; see `apogee cluster status`";
+            return Err(Error::NoLeader(cause.into()));
+        }
+        Ok(())
+    }
+
     /// Everything sequenced so far, and what it took from the budget.
     pub fn take_group(&mut self) -> (Vec<Entry>, usize) {
         (self.sequencer.take_entries(), std::mem::take(&mut self.cost_bytes))
@@ -123,18 +136,25 @@ pub struct Watcher {
 impl Log {
     pub(super) fn new(
         store: Arc<Store>,
-        ledger: Ledger,
+        ledger: Arc<RwLock<Ledger>>,
+        meters: Arc<Meters>,
         sequencer: Sequencer,
         clock: Clock,
     ) -> Self {
         Self {
             store,
-            meters: Meters::default(),
-            inbox: Mutex::new(Inbox { sequencer, cost_bytes: 0, closed: None }),
+            meters,
+            inbox: Mutex::new(Inbox {
+                sequencer,
+                cost_bytes: 0,
+                closed: None,
+                lease_end: None,
+                lapsed: false,
+            }),
             inbox_filled: Condvar::new(),
             sending_alone: AtomicBool::new(false),
             lone_request: Notify::new(),
-            ledger: RwLock::new(ledger),
+            ledger,
             marks: watch::Sender::default(),
             ended: CancellationToken::new(),
             budget: Semaphore::new(BUDGET_BYTES),
@@ -188,6 +208,7 @@ impl Log {
         let now = self.now();
         let mut inbox = self.inbox.lock();
         inbox.closed.clone().map_or(Ok(()), Err)?;
+        inbox.check_lease(|| now.instant)?;
         let before = inbox.sequencer.last_index();
         inbox.sequencer.set_time(now.time);
         let result = request(&mut inbox.sequencer);
@@ -226,8 +247,18 @@ impl Log {
 
     /// Waits until everything that was confirmed is visible. With sync flush it already is.
     pub async fn catch_up(&self) -> Result<()> {
+        self.inbox.lock().check_lease(Instant::now)?;
         let index = self.marks.borrow().accepted;
         self.applied(Pending { index, value: (), sent_at: None }).await
+    }
+
+    /// Fails every request that waits, and every later one.
+    pub(super) fn end(&self, error: Error) {
+        self.inbox.lock().closed = Some(error.clone());
+        self.inbox_filled.notify_one();
+        self.marks.send_modify(|marks| marks.failure = marks.failure.take().or(Some(error)));
+        self.ended.cancel();
+        self.budget.close();
     }
 
     pub async fn failed(&self) -> Error {

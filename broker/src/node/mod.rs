@@ -5,10 +5,12 @@
 
 mod admin;
 mod caller;
+mod checkpointer;
 mod consume;
 mod dead_letters;
 mod dispatch;
 mod gate;
+mod gates;
 mod lag;
 mod log;
 pub mod meters;
@@ -22,6 +24,7 @@ mod send;
 mod show;
 mod singly;
 mod status;
+mod tenure;
 mod timers;
 mod transactions;
 mod trends;
@@ -33,9 +36,11 @@ use std::sync::Arc;
 use apogee_proto::v1;
 use apogee_storage::{Disk, FlushMode, StoreError};
 pub use caller::{Caller, Following, Membership};
+pub use checkpointer::Checkpointer;
 pub use consume::Receipt;
 pub use dispatch::Consumer;
 pub use gate::Gate;
+pub use gates::Gates;
 pub use log::{Pending, Watcher};
 pub use pull::Reader;
 pub use pulling::GroupQueue;
@@ -43,10 +48,11 @@ pub use queues::{PullTerms, QueueState, Sought};
 pub use send::Repeats;
 pub use singly::{Attendee, Settlement};
 pub use status::Survey;
+pub use tenure::{Basis, Leader, Nodes, Tenure, Whereabouts};
 use tokio_util::sync::CancellationToken;
 pub use transactions::Checker;
 
-use self::{dispatch::Dispatches, lag::Lags, log::Log, timers::Timers, writer::Threads};
+use self::{dispatch::Dispatches, lag::Lags, log::Log, tenure::Role, timers::Timers};
 use crate::engine::{Error, Result, Settings, limits::BATCH_MESSAGES_MAX};
 
 #[derive(Debug)]
@@ -54,7 +60,7 @@ pub struct Node {
     settings: Arc<Settings>,
     flush: FlushMode,
     log: Arc<Log>,
-    threads: parking_lot::Mutex<Option<Threads>>,
+    role: Role,
     dispatches: Arc<Dispatches>,
     pulling: parking_lot::Mutex<pulling::Pulling>,
     timers: Arc<Timers>,
@@ -72,18 +78,22 @@ impl Node {
     ) -> std::result::Result<Arc<Self>, StoreError> {
         let (settings, flush) = (Arc::new(settings), options.flush);
         let (log, threads) = writer::start(disk, options, settings.clone())?;
-        Ok(Arc::new(Self {
+        Ok(Self::on(log, settings, flush, Role::Lone(Some(threads).into())))
+    }
+
+    fn on(log: Arc<Log>, settings: Arc<Settings>, flush: FlushMode, role: Role) -> Arc<Self> {
+        Arc::new(Self {
             dispatches: Arc::default(),
             pulling: pulling::Pulling::new(log.now().instant).into(),
             timers: Timers::start(log.clone()),
             lags: Lags::default(),
             trends: Default::default(),
             stopping: CancellationToken::new(),
-            threads: Some(threads).into(),
+            role,
             settings,
             flush,
             log,
-        }))
+        })
     }
 
     pub fn settings(&self) -> &Settings {
@@ -121,15 +131,15 @@ impl Node {
     /// Resolves after [`Self::stop`].
     pub async fn stopping(&self) -> Error {
         self.stopping.cancelled().await;
-        Error::Stopping
+        self.parting()
     }
 
     /// Makes everything durable, writes a checkpoint and releases the disk. It blocks.
     pub fn close(&self) -> Result<()> {
         self.stop();
-        self.log_commits();
-        self.dispatches.close_all();
-        self.threads.lock().take().map_or(Ok(()), |threads| threads.finish(&self.log))
+        self.wind_down();
+        let Role::Lone(threads) = &self.role else { return Ok(()) };
+        threads.lock().take().map_or(Ok(()), |threads| threads.finish(&self.log))
     }
 
     /// Runs `work` unless the node stops first.

@@ -67,6 +67,9 @@ impl Node {
 
     /// Says why requests should go elsewhere, if they should. It writes nothing of its own.
     pub async fn check_ready(&self) -> std::result::Result<(), String> {
+        if self.leader_elsewhere().map_err(|error| error.to_string())?.is_some() {
+            return Ok(());
+        }
         let settled = async {
             tokio::select! {
                 biased;

@@ -58,7 +58,11 @@ impl Timers {
             timers.expect(topic.id(), Timestamp(0));
         }
         let own = timers.clone();
-        tokio::spawn(async move { while own.fire_next(&log).await.is_ok() {} });
+        tokio::spawn(async move {
+            log.ended
+                .run_until_cancelled(async { while own.fire_next(&log).await.is_ok() {} })
+                .await
+        });
         timers
     }
 

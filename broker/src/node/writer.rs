@@ -10,27 +10,26 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering},
-        mpsc,
     },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
-use apogee_storage::{Cut, Disk, FlushMode, Flushed, Flusher, Options, StoreError, Writer};
+use apogee_storage::{Disk, FlushMode, Flushed, Flusher, Options, StoreError, Writer};
 use parking_lot::Mutex;
-use prost::Message as _;
 
-use super::log::{Log, system_now};
+use super::{
+    checkpointer::Checkpointer,
+    log::{Log, system_now},
+};
 use crate::engine::{
     Error, Ledger, Result, Sequencer, Settings, clock::Clock, index, ledger::Touched,
-    record::Record,
 };
 
 /// After this long without a write, the log records that its last group is synced.
 const IDLE: Duration = Duration::from_millis(100);
 /// With async flush, how long entries stay unsynced while nobody waits for them.
 const SYNC_PAUSE: Duration = Duration::from_millis(50);
-const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
 
 /// What [`write_lone_groups`] takes for lone, and for a run of quick syncs.
 const LONE_BYTES_MAX: usize = 16 << 10;
@@ -56,7 +55,8 @@ pub fn start(
     let mut sequencer =
         Sequencer::new(settings, ledger.clone(), opened.last, clock.read(system_now()).time);
     let first_entries = sequencer.take_entries();
-    let log = Arc::new(Log::new(opened.store, ledger, sequencer, clock));
+    let log =
+        Arc::new(Log::new(opened.store, Arc::new(ledger.into()), Arc::default(), sequencer, clock));
 
     // The new term must be durable before any message number of it is given out.
     let mut writer = opened.writer;
@@ -76,7 +76,7 @@ pub fn start(
     };
     let own_log = log.clone();
     let writer =
-        spawn("writer", move || end(&own_log, write().map_or_else(failure, |()| Error::Stopping)));
+        spawn("writer", move || own_log.end(write().map_or_else(failure, |()| Error::Stopping)));
     Ok((log, Threads { writer }))
 }
 
@@ -159,7 +159,7 @@ async fn write_lone_groups(log: Arc<Log>, shared: SharedPipeline) {
             .map(|pipeline| pipeline.write_next_group(&log))
         {
             Some(Ok(())) => {}
-            Some(Err(error)) => end(&log, failure(error)),
+            Some(Err(error)) => log.end(failure(error)),
             None => _ = log.inbox_filled.notify_one(),
         }
     }
@@ -196,7 +196,7 @@ fn write_unsynced(log: &Log, mut writer: Writer, mut committer: Committer) -> St
         }
     };
     thread::scope(|scope| {
-        let flush = || flush().inspect_err(|error: &StoreError| end(log, failure(error)));
+        let flush = || flush().inspect_err(|error: &StoreError| log.end(failure(error)));
         let flusher = thread::Builder::new()
             .name("flusher".into())
             .spawn_scoped(scope, flush)
@@ -223,45 +223,18 @@ fn failure(error: impl ToString) -> Error {
     Error::LogFailed(error.to_string())
 }
 
-/// Fails every request that waits, and every later one.
-fn end(log: &Log, error: Error) {
-    log.inbox.lock().closed = Some(error.clone());
-    log.inbox_filled.notify_one();
-    log.marks.send_modify(|marks| marks.failure = marks.failure.take().or(Some(error)));
-    log.ended.cancel();
-    log.budget.close();
-}
-
 /// Syncs what was appended, applies it, and cuts checkpoints.
 struct Committer {
     log: Arc<Log>,
     flusher: Flusher,
     last_commit: Instant,
-    last_cut: Instant,
-    /// It blocks when checkpoints fall behind, so that the index in memory stays bounded.
-    checkpoints: mpsc::SyncSender<(Cut, Record)>,
-    checkpointer: JoinHandle<()>,
+    checkpointer: Checkpointer,
 }
 
 impl Committer {
     fn new(log: Arc<Log>, flusher: Flusher) -> Self {
-        let (checkpoints, cuts) = mpsc::sync_channel::<(Cut, Record)>(1);
-        let store = log.store.clone();
-        let checkpointer = spawn("checkpointer", move || {
-            for (cut, state) in cuts {
-                if let Err(error) = store.checkpoint(cut, &state.encode_to_vec()) {
-                    tracing::warn!("a checkpoint failed, so the next start may be slower: {error}");
-                }
-            }
-        });
-        Self {
-            log,
-            flusher,
-            last_commit: Instant::now(),
-            last_cut: Instant::now(),
-            checkpoints,
-            checkpointer,
-        }
+        let checkpointer = Checkpointer::start(log.store.clone(), log.ledger.clone());
+        Self { log, flusher, last_commit: Instant::now(), checkpointer }
     }
 
     /// Returns whether there was anything to commit.
@@ -291,39 +264,23 @@ impl Committer {
         });
         self.log.tell_watchers(touched);
         self.last_commit = Instant::now();
-        self.checkpoint_if_due();
+        self.checkpointer.cut_if_due();
         true
     }
 
     fn idle(&mut self) -> Stored<()> {
-        self.checkpoint_if_due();
+        self.checkpointer.cut_if_due();
         if self.last_commit.elapsed() >= IDLE { self.flusher.mark_idle() } else { Ok(()) }
     }
 
-    fn checkpoint_if_due(&mut self) {
-        if self.log.store.checkpoint_due() || self.last_cut.elapsed() >= CHECKPOINT_INTERVAL {
-            self.checkpoint();
-        }
-    }
-
-    fn checkpoint(&mut self) {
-        self.last_cut = Instant::now();
-        if let Some(cut) = self.log.store.cut() {
-            let state = self.log.ledger().snapshot();
-            self.checkpoints.send((cut, state)).expect("the checkpointer outlives the committer");
-        }
-    }
-
-    fn close(mut self) -> Stored<()> {
-        self.checkpoint();
-        drop(self.checkpoints);
-        self.checkpointer.join().expect("the checkpointer does not panic");
+    fn close(self) -> Stored<()> {
+        self.checkpointer.close();
         self.flusher.close()
     }
 }
 
 const NO_THREAD: &str = "the system allows another thread";
 
-fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
+pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
     thread::Builder::new().name(name.into()).spawn(run).expect(NO_THREAD)
 }

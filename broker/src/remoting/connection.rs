@@ -238,6 +238,16 @@ impl Connection {
             return Ok(());
         }
         let Session { front, ends, caller: first, .. } = &*self.session;
+        // Hanging up sends a client to its next name server, or makes it dial the broker anew.
+        let is_route =
+            matches!(command.code, request::ROUTE | request::CLUSTER | request::GET_VALUE);
+        if let Err(error) =
+            if is_route { front.gate.leader().map(drop) } else { front.gate.check_leads() }
+        {
+            let answer =
+                Err(Refusal::from(error).hanging_up(is_route || command.mistakes_refusals()));
+            return self.finish(Done::Answered { ticket, answer, request_bytes: 0 });
+        }
         match (signature::sign_in(&front.gate, *ends, &command), first.get()) {
             (Ok(caller), Some(first)) if caller.name() == first.name() => {}
             (Ok(_), Some(_)) => return Err(End::TwoUsers),

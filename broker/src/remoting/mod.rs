@@ -40,7 +40,11 @@ use self::{
     runtime::Traffic,
     session::{Directory, Session},
 };
-use crate::{engine::roster::Link, node::Gate, transport::Listener};
+use crate::{
+    engine::roster::Link,
+    node::{Gate, Gates},
+    transport::Listener,
+};
 
 /// The names under which tools know this broker.
 const CLUSTER: &str = "DefaultCluster";
@@ -61,6 +65,13 @@ pub struct Advertised {
     pub port: Option<u16>,
 }
 
+impl Advertised {
+    /// What clients are told of a port that listens on `local`.
+    pub fn address(&self, local: std::net::SocketAddr) -> String {
+        format!("{}:{}", self.host, self.port.unwrap_or(local.port()))
+    }
+}
+
 /// What all connections share.
 #[derive(Debug)]
 struct Front {
@@ -70,8 +81,25 @@ struct Front {
     traffic: Traffic,
 }
 
-/// Serves the node until it stops and the requests under way are answered.
-pub async fn serve(gate: Gate, mut listener: Listener, advertised: Option<Advertised>) {
+/// Serves until the broker stops and the requests under way are answered. A connection ends with
+/// the node that accepted it.
+pub async fn serve(gates: Gates, mut listener: Listener, advertised: Option<Advertised>) {
+    let (mut next, mut ending) = (Some(gates.now()), JoinSet::new());
+    while let Some(gate) = next {
+        ending.spawn(accept(gate.clone(), &mut listener, advertised.clone()).await.join_all());
+        while ending.try_join_next().is_some() {}
+        next = gates.after(gate).await;
+    }
+    drop(listener);
+    ending.join_all().await;
+}
+
+/// Accepts connections until the node stops, and returns those that are still open.
+async fn accept(
+    gate: Gate,
+    listener: &mut Listener,
+    advertised: Option<Advertised>,
+) -> JoinSet<()> {
     let front = Arc::new(Front {
         gate,
         advertised,
@@ -93,11 +121,9 @@ pub async fn serve(gate: Gate, mut listener: Listener, advertised: Option<Advert
                 front.traffic.sample(now.into_std());
                 front.deliver_notices();
             }
-            _ = front.gate.stopping() => break,
+            _ = front.gate.stopping() => return connections,
         }
     }
-    drop(listener);
-    connections.join_all().await;
 }
 
 /// Answers any request but a send or a pull. What a handler does before it first waits happens in

@@ -1,4 +1,4 @@
-//! The name server's part: every route leads back to this broker.
+//! The name server's part: every route leads to this broker, or in a replica set to the leader.
 
 use apogee_proto::v1;
 use serde_json::json;
@@ -105,25 +105,35 @@ pub(super) fn route(session: &Session, command: &Command<'_>) -> Answer {
         "topicSysFlag": 0,
         "writeQueueNums": offer.write_queues,
     });
-    let broker = broker(session, standard);
+    let broker = broker(session, standard)?;
     Ok(Reply::body(format!(
         r#"{{"brokerDatas":[{broker}],"filterServerTable":{{}},"queueDatas":[{queues}]}}"#
     )))
 }
 
 pub(super) fn cluster(session: &Session) -> Answer {
-    let broker = broker(session, false);
+    let broker = broker(session, false)?;
     Ok(Reply::body(format!(
         r#"{{"brokerAddrTable":{{"{BROKER}":{broker}}},"clusterAddrTable":{{"{CLUSTER}":["{BROKER}"]}}}}"#
     )))
 }
 
 /// Go's client cuts this apart by hand, so it holds no spaces.
-fn broker(session: &Session, standard: bool) -> String {
-    let (master, address) = (if standard { "\"0\"" } else { "0" }, json!(session.address));
-    format!(
+fn broker(session: &Session, standard: bool) -> Result<String, Refusal> {
+    let address = match session.front.gate.leader()? {
+        None => json!(session.address),
+        Some(leader) if !leader.remoting.is_empty() => json!(leader.remoting),
+        Some(leader) => {
+            let node = leader.node;
+            let cause =
+                format!("node {node} leads, and names no Remoting address; give it --remoting");
+            return Err(Refusal::new(outcome::UNAVAILABLE, cause));
+        }
+    };
+    let master = if standard { "\"0\"" } else { "0" };
+    Ok(format!(
         r#"{{"brokerAddrs":{{{master}:{address}}},"brokerName":"{BROKER}","cluster":"{CLUSTER}"}}"#
-    )
+    ))
 }
 
 /// Tools use the name server's values to pin an ordered topic's queues to brokers. With one broker

@@ -112,7 +112,7 @@ impl Session {
             ends,
             caller: OnceLock::new(),
             peer: ends.peer.to_string(),
-            address: advertised.map_or(local.to_string(), |own| format!("{}:{port}", own.host)),
+            address: advertised.map_or(local.to_string(), |own| own.address(local)),
             store_host: SocketAddr::new(ip, port),
             checkers: Mutex::default(),
             mail: Mutex::default(),

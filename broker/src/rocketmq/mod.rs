@@ -113,6 +113,10 @@ async fn answer(front: &Arc<Front>, request: http::Request<Body>) -> Answer<Repl
     if method == "Telemetry" {
         return telemetry::open(Call::new(front, head)?, frames);
     }
+    if !matches!(method, "QueryRoute" | "QueryAssignment" | "Heartbeat" | "NotifyClientTermination")
+    {
+        front.gate.check_leads()?;
+    }
     let (uri, is_large) = (head.uri.clone(), bytes_max > REQUEST_BYTES_MAX);
     let call = match Call::new(front, head) {
         // A stranger's send is not read.

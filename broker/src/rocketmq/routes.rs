@@ -18,7 +18,7 @@ use super::{
     wire::Reply,
 };
 use crate::{
-    engine::{access::Need, message_type::MessageType, record::GroupSpec},
+    engine::{access::Need, members, message_type::MessageType, record::GroupSpec},
     remoting::BROKER,
 };
 
@@ -95,17 +95,21 @@ fn offer(
         broker: Some(Broker {
             name: BROKER.into(),
             id: 0,
-            endpoints: Some(endpoints(call, asked)),
+            endpoints: Some(endpoints(call, asked)?),
         }),
         accept_message_types: known.map(|&own| inbound::wire_type(own).into()).collect(),
     };
     Ok((queue, count))
 }
 
-/// Where the client is to make its other calls: where it says that it made this one, which holds
-/// behind any port mapping.
-fn endpoints(call: &Call, asked: Option<Endpoints>) -> Endpoints {
+/// Where the client is to make its other calls. In a replica set that is the leader. Otherwise it is
+/// where the client says that it made this one, which holds behind any port mapping.
+fn endpoints(call: &Call, asked: Option<Endpoints>) -> Answer<Endpoints> {
     let mut addresses = asked.unwrap_or_default().addresses;
+    if let Some(leader) = call.front.gate.leader()? {
+        let (host, port) = members::host_and_port(&leader.grpc);
+        addresses = vec![Address { host: host.into(), port: port.into() }];
+    }
     addresses.retain(|own| (1..=HOST_BYTES_MAX).contains(&own.host.len()) && own.port > 0);
     if addresses.is_empty() {
         let local = (call.ends.local.ip().to_canonical().to_string(), call.ends.local.port());
@@ -118,5 +122,5 @@ fn endpoints(call: &Call, asked: Option<Endpoints>) -> Endpoints {
         Err(_) => (AddressScheme::DomainName, 1),
     };
     addresses.truncate(count);
-    Endpoints { scheme: scheme.into(), addresses }
+    Ok(Endpoints { scheme: scheme.into(), addresses })
 }

@@ -7,6 +7,7 @@
 mod certificate;
 mod counts;
 mod stream;
+mod switch;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +16,7 @@ use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration}
 pub use certificate::{Certificate, CertificateError};
 use rustls::ServerConfig;
 pub use stream::Stream;
+pub use switch::switch;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::{AbortHandle, JoinSet},

@@ -157,9 +157,8 @@ impl Index {
 
     /// Finds a message by walking the frames after the last landmark that is not beyond it.
     pub fn locate(&self, number: MessageNumber) -> Result<Option<(TopicId, QueueId, u64)>> {
-        let Some((extent, landmark)) = self.mending(|| self.landmark(number))? else {
-            return Ok(None);
-        };
+        let found = self.mending(|| self.landmark(|_, next_number| next_number <= number.0))?;
+        let Some((extent, landmark)) = found else { return Ok(None) };
         let segment = Segment::open(&self.folder, extent.segment, extent.end)?;
         let mut walk = Walk::new(&segment, landmark.position..extent.end);
         while walk.position < landmark.position + LANDMARK_GAP_BYTES
@@ -176,11 +175,19 @@ impl Index {
         Ok(None)
     }
 
-    fn landmark(&self, number: MessageNumber) -> Result<Option<(Extent, Landmark)>> {
-        let covers = |extent: &Extent| extent.before.next_number <= number.0;
-        let is_before = |landmark: &Landmark| landmark.number <= number.0;
+    /// A frame at or shortly before the published entry `index`, and the extent that it lies in.
+    pub fn seek_entry(&self, index: u64) -> Result<Option<(Extent, u64)>> {
+        let found = self.mending(|| self.landmark(|next_index, _| next_index <= index))?;
+        Ok(found.map(|(extent, landmark)| (extent, landmark.position)))
+    }
+
+    /// The last landmark whose log index and message number are not beyond what is sought.
+    fn landmark(&self, precede: impl Fn(u64, u64) -> bool) -> Result<Option<(Extent, Landmark)>> {
+        let covers =
+            |Extent { before, .. }: &Extent| precede(before.next_index, before.next_number);
+        let is_before = |landmark: &Landmark| precede(landmark.index, landmark.number);
         let chunks = self.chunks.read();
-        if number.0 >= chunks.tip.next_number {
+        if precede(chunks.tip.next_index, chunks.tip.next_number) {
             return Ok(None);
         }
         if let Some(chunk) = chunks.unwritten().rfind(|chunk| covers(&chunk.extent)) {

@@ -28,9 +28,9 @@ pub(super) struct Written {
 /// Entries that have become durable, to be passed to [`Store::publish`](crate::Store::publish).
 #[derive(Debug, Default)]
 pub struct Flushed {
-    entries: Vec<Entry>,
-    places: Vec<Place>,
-    writes: Vec<Written>,
+    pub(super) entries: Vec<Entry>,
+    pub(super) places: Vec<Place>,
+    pub(super) writes: Vec<Written>,
 }
 
 impl Flushed {
@@ -60,10 +60,10 @@ impl Flushed {
 /// The syncing end of the log.
 #[derive(Debug)]
 pub struct Flusher {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     manifest: Arc<SharedManifest>,
     /// The unsealed segment, and the listing that would seal it after its last synced entry.
-    unsealed: Option<(Arc<Segment>, Listing)>,
+    pub(super) unsealed: Option<(Arc<Segment>, Listing)>,
 }
 
 impl Flusher {
@@ -99,7 +99,7 @@ impl Flusher {
         self.seal(None)
     }
 
-    fn or_stop<T>(&mut self, work: impl FnOnce(&mut Flusher) -> Result<T>) -> Result<T> {
+    pub(super) fn or_stop<T>(&mut self, work: impl FnOnce(&mut Flusher) -> Result<T>) -> Result<T> {
         self.shared.check()?;
         work(self).inspect_err(|error| self.shared.stop(error))
     }

@@ -9,6 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Tip;
 use super::segment::{Chain, FRAMES_START, Segment, SegmentId};
+use crate::Seat;
 use crate::document::Document;
 use crate::error::Result;
 use crate::folder::{Folder, MANIFEST};
@@ -20,26 +21,13 @@ pub(crate) struct Manifest {
     cluster_low: u64,
     #[prost(fixed64, tag = "2")]
     cluster_high: u64,
-    /// This node's id in its replica set.
-    #[prost(uint64, tag = "3")]
-    node: u64,
-    #[prost(message, optional, tag = "4")]
-    vote: Option<Vote>,
     /// The end of the last segment that was cleaned. No replay may begin before it.
     #[prost(message, optional, tag = "5")]
     purged: Option<Tip>,
     #[prost(message, repeated, tag = "6")]
     pub segments: Vec<Listing>,
-}
-
-#[derive(Clone, Copy, PartialEq, prost::Message)]
-struct Vote {
-    #[prost(uint64, tag = "1")]
-    term: u64,
-    #[prost(uint64, tag = "2")]
-    leader: u64,
-    #[prost(bool, tag = "3")]
-    committed: bool,
+    #[prost(message, optional, tag = "7")]
+    pub seat: Option<Seat>,
 }
 
 #[derive(Clone, Copy, PartialEq, prost::Message)]
@@ -102,7 +90,7 @@ impl Manifest {
     }
 
     pub fn take_node_of(&mut self, other: &Manifest) {
-        (self.node, self.vote) = (other.node, other.vote);
+        self.seat = other.seat;
     }
 
     /// Adds a segment at the end, or updates the last one.

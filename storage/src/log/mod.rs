@@ -10,6 +10,7 @@ pub(crate) mod manifest;
 mod reader;
 pub(crate) mod segment;
 mod tail;
+mod truncation;
 pub(crate) mod walk;
 mod writer;
 
@@ -19,6 +20,7 @@ pub use flusher::{Flushed, Flusher};
 pub(crate) use reader::Reader;
 pub(crate) use tail::Tail;
 pub use tail::Usage;
+pub use truncation::Truncation;
 pub use writer::Writer;
 pub(crate) use writer::start;
 
@@ -36,6 +38,10 @@ pub(crate) struct Place {
 impl Place {
     pub fn range(&self) -> Range<u64> {
         self.start..self.end
+    }
+
+    pub fn is_before(&self, other: &Place) -> bool {
+        (self.segment.sequence, self.start) < (other.segment.sequence, other.start)
     }
 
     pub fn length(&self) -> u64 {

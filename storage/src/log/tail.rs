@@ -53,9 +53,20 @@ fn order(place: &Place) -> (u64, u64) {
 impl Tail {
     /// An empty cache after the sealed segments of `manifest`.
     pub fn new(limit_bytes: usize, manifest: &Manifest) -> Tail {
+        let tail = Tail { limit_bytes, state: RwLock::default() };
+        tail.recount(manifest);
+        tail
+    }
+
+    /// Takes the usage from `manifest`, whose segments are all sealed.
+    pub fn recount(&self, manifest: &Manifest) {
         let log_bytes = manifest.segments.iter().map(|listing| listing.length_bytes).sum();
-        let usage = Usage { log_bytes, segments: manifest.segments.len() };
-        Tail { limit_bytes, state: RwLock::new(State { usage, ..State::default() }) }
+        self.state.write().usage = Usage { log_bytes, segments: manifest.segments.len() };
+    }
+
+    pub fn clear(&self) {
+        let state = &mut *self.state.write();
+        *state = State { usage: state.usage, ..State::default() };
     }
 
     pub fn extend(&self, flushed: &Flushed) {

@@ -212,6 +212,11 @@ impl Head {
         self.active = Some(Active { segment, end: FRAMES_START, partial_block, zeroed_end: 0 });
     }
 
+    /// Goes on from `tip` in a new segment, as after a start.
+    pub fn restart(&mut self, chain: Chain, tip: Tip) {
+        (self.chain, self.tip, self.marked, self.active) = (chain, tip, tip.next_index, None);
+    }
+
     /// Writes a marker if all `synced` entries lack one and no later entry exists.
     pub fn write_marker(&mut self, synced: u64) -> Result<Option<Arc<Segment>>> {
         if self.marked == synced || self.tip.next_index != synced {

@@ -102,7 +102,7 @@ impl Rig {
 
     pub fn open_on(disk: Arc<dyn Disk>, options: &Options) -> Result<Rig, StoreError> {
         let mut replayer = Replayer::default();
-        let Opened { store, writer, flusher, last, notices } =
+        let Opened { store, writer, flusher, last, notices, .. } =
             open(disk, options.clone(), describe, &mut replayer)?;
         let Replayer { ledger, replayed } = replayer;
         assert_eq!(last.map_or(0, |last| last.index.0 + 1), u64::from(ledger.entries));

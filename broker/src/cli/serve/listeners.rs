@@ -1,7 +1,7 @@
 //! Where the broker listens, and what it tells clients to connect to.
 
 use std::{
-    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
     num::NonZeroU16,
     sync::Arc,
 };
@@ -17,9 +17,9 @@ use tokio::net::TcpListener;
 #[group(skip)]
 #[command(next_help_heading = "Listeners")]
 pub struct Flags {
-    /// Where to listen for gRPC. Port 0 picks a free one
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8081", value_parser = address)]
-    pub grpc: SocketAddr,
+    /// Where to listen for gRPC. Port 0 picks a free one [default: 127.0.0.1:8081, or as in --peers]
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub grpc: Option<SocketAddr>,
     /// Where to listen for RocketMQ's classic clients, as both name server and broker, or `off`
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9876", value_parser = listening)]
     pub remoting: Listening,
@@ -28,11 +28,7 @@ pub struct Flags {
     pub advertise: Option<Advertised>,
 }
 
-impl Flags {
-    pub fn addresses(&self, http: Listening) -> impl Iterator<Item = SocketAddr> {
-        [self.grpc].into_iter().chain(self.remoting.0).chain(http.0)
-    }
-}
+pub const GRPC_DEFAULT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8081);
 
 /// The address of a listener that can be turned off.
 #[derive(Clone, Copy, Debug)]

@@ -6,6 +6,7 @@ mod limits;
 mod listeners;
 mod monitoring;
 mod security;
+mod set;
 mod storage;
 
 use std::{io::Write, sync::Arc, time::Duration};
@@ -13,8 +14,9 @@ use std::{io::Write, sync::Arc, time::Duration};
 use anyhow::Result;
 use apogee_broker::{
     grpc, http,
-    node::Node,
-    remoting::{self, Advertised},
+    node::{Gates, Node},
+    remoting,
+    replica::{self, Replica},
     transport::Protocol,
 };
 use apogee_storage::FileDisk;
@@ -42,6 +44,8 @@ pub struct Args {
     listeners: listeners::Flags,
     #[command(flatten)]
     security: security::Flags,
+    #[command(flatten)]
+    set: set::Flags,
     #[command(flatten)]
     limits: limits::Flags,
     #[command(flatten)]
@@ -73,9 +77,14 @@ impl Args {
 
     async fn serve(self) -> Result<()> {
         let stop = signals::stop_token()?;
+        let grpc = match self.listeners.grpc {
+            Some(address) => address,
+            None => self.set.grpc()?.unwrap_or(listeners::GRPC_DEFAULT),
+        };
+        let set = self.set.config(grpc, self.storage.options().flush)?;
         let certificate = self.security.certificate()?;
         let listen = |address, protocol| listeners::listen(address, protocol, certificate.clone());
-        let listener = listen(self.listeners.grpc, Protocol::Grpc).await?;
+        let listener = listen(grpc, Protocol::Grpc).await?;
         let classic = match self.listeners.remoting.0 {
             Some(address) => Some(listen(address, Protocol::Remoting).await?),
             None => None,
@@ -88,17 +97,33 @@ impl Args {
         let disk = Arc::new(FileDisk::open(&self.storage.data)?);
         let mut settings = self.limits.settings();
         settings.retention = self.storage.retention();
-        let node = Node::open(disk, self.storage.options(), settings)?;
-        let gate =
-            self.security.gate(node.clone(), self.listeners.addresses(self.monitoring.http))?;
+        let (options, policy) = (self.storage.options(), self.security.policy()?);
+        let [remoting_address, http_address] =
+            [&classic, &web].map(|port| port.as_ref().and_then(|port| port.local_addr().ok()));
+        let gates = match set {
+            None => Gates::lone(Node::open(disk, options, settings)?, policy),
+            Some(config) => {
+                let reachable = |address| self.set.reachable(address);
+                let advertised = |address| match &self.listeners.advertise {
+                    Some(advertised) => advertised.address(address),
+                    None => reachable(address),
+                };
+                let config = replica::Config {
+                    remoting_address: remoting_address.map(advertised).unwrap_or_default(),
+                    http_address: http_address.map(reachable).unwrap_or_default(),
+                    ..config
+                };
+                Gates::of_set(Replica::open(disk, options, settings, config)?, policy)
+            }
+        };
+        self.security
+            .check(&gates, [grpc].into_iter().chain(remoting_address).chain(http_address))?;
         let mut ready = format!("ready grpc={address}");
         if let Some(listener) = &classic {
             let address = listener.local_addr()?;
             ready += &format!(" remoting={address}");
             let advertised = match &self.listeners.advertise {
-                Some(Advertised { host, port, .. }) => {
-                    format!("{host}:{}", port.unwrap_or(address.port()))
-                }
+                Some(advertised) => advertised.address(address),
                 None if address.ip().is_unspecified() => {
                     "the address that each client connects to".into()
                 }
@@ -110,22 +135,22 @@ impl Args {
             let address = listener.local_addr()?;
             ready += &format!(" http={address}");
             tracing::info!(%address, "serving the console and metrics");
-            tokio::spawn(http::serve(gate.clone(), listener, self.monitoring.options()));
+            tokio::spawn(http::serve(gates.clone(), listener, self.monitoring.options()));
         }
         let classic = classic.map(|listener| {
-            tokio::spawn(remoting::serve(gate.clone(), listener, self.listeners.advertise.clone()))
+            tokio::spawn(remoting::serve(gates.clone(), listener, self.listeners.advertise.clone()))
         });
-        let mut server = tokio::spawn(grpc::serve(gate.clone(), listener));
+        let mut server = tokio::spawn(grpc::serve(gates.clone(), listener));
         tracing::info!(%address, data = ?self.storage.data, flush = ?self.storage.flush, "serving");
         // The broker serves whether or not anyone reads its output.
         writeln!(std::io::stdout(), "{ready}").ok();
 
         let served = tokio::select! {
             served = &mut server => Some(served),
-            _ = node.failed() => None,
+            () = gates.failed() => None,
             () = stop.cancelled() => None,
         };
-        node.stop();
+        gates.stop().await;
         let served = match served {
             Some(served) => served,
             None => tokio::time::timeout(STOP_GRACE, server).await.unwrap_or(Ok(Ok(()))),
@@ -134,7 +159,7 @@ impl Args {
             // Clients that have not taken their answers by now go without.
             let _ = tokio::time::timeout(STOP_GRACE, classic).await;
         }
-        node.close()?;
+        gates.close().await?;
         tracing::info!("stopped");
         Ok(served??)
     }

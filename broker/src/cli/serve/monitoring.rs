@@ -64,8 +64,13 @@ impl Flags {
             LogLevel::Debug => LevelFilter::DEBUG,
         };
         // At lower levels, libraries log each frame that they pass.
-        let targets =
-            Targets::new().with_target("apogee", level).with_default(level.min(LevelFilter::WARN));
+        // openraft warns of every retry, and the replica says once what matters.
+        let consensus =
+            if level == LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
+        let targets = Targets::new()
+            .with_target("apogee", level)
+            .with_target("openraft", consensus)
+            .with_default(level.min(LevelFilter::WARN));
         let log = tracing_subscriber::fmt()
             .with_writer(std::io::stderr)
             .with_max_level(level)

@@ -5,7 +5,7 @@ use std::{fs::File, net::SocketAddr, path::PathBuf, sync::Arc};
 use anyhow::{Result, ensure};
 use apogee_broker::{
     engine::access::{Plaintext, Policy},
-    node::{Gate, Node},
+    node::Gates,
     transport::Certificate,
 };
 
@@ -46,12 +46,7 @@ impl Flags {
         Ok(Certificate::from_files(chain, key)?)
     }
 
-    /// Fails if one of `addresses` is beyond loopback and no client from there could get in.
-    pub fn gate(
-        &self,
-        node: Arc<Node>,
-        mut addresses: impl Iterator<Item = SocketAddr>,
-    ) -> Result<Gate> {
+    pub fn policy(&self) -> Result<Policy> {
         let root_secret = self.root_secret_file.as_deref().map(|file| {
             let (secret, is_new) = secret::read_or_make(file)?;
             if is_new {
@@ -59,7 +54,7 @@ impl Flags {
             }
             anyhow::Ok(secret)
         });
-        let policy = Policy {
+        Ok(Policy {
             allow_anonymous: self.allow_anonymous,
             plaintext: match (self.require_tls, self.allow_plaintext_credentials) {
                 (true, _) => Plaintext::Nothing,
@@ -67,11 +62,23 @@ impl Flags {
                 (false, true) => Plaintext::Anything,
             },
             root_secret: root_secret.transpose()?,
-        };
-        let gate = Gate::new(node, policy);
+        })
+    }
+
+    /// Fails if one of `addresses` is beyond loopback and no client from there could get in.
+    pub fn check(
+        &self,
+        gates: &Gates,
+        mut addresses: impl Iterator<Item = SocketAddr>,
+    ) -> Result<()> {
+        let gate = gates.now();
+        if let Some(replica) = gates.replica().filter(|_| gate.has_users()) {
+            replica.check_guarded()?;
+        }
+        // A node that joins a set learns its users there, and lets no stranger in until then.
         if let Some(address) = addresses.find(|own| !own.ip().to_canonical().is_loopback()) {
             ensure!(
-                gate.has_users() || self.allow_anonymous,
+                gate.has_users() || self.allow_anonymous || gates.replica().is_some(),
                 "{address} is beyond loopback, and the broker has no users; listen on 127.0.0.1, \
                  pass --root-secret-file to have clients sign in, or pass --allow-anonymous if the \
                  network is trusted",
@@ -80,6 +87,6 @@ impl Flags {
         if gate.has_users() && self.allow_anonymous {
             tracing::warn!("with --allow-anonymous, a client can pass by the users' rights");
         }
-        Ok(gate)
+        Ok(())
     }
 }

@@ -4,6 +4,7 @@
 //! checks again before it hands them over, and ends when its right does.
 
 mod admin;
+mod cluster;
 mod messages;
 mod queues;
 mod singly;

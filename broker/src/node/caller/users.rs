@@ -7,6 +7,8 @@ use crate::engine::{Error, Result, Sequencer, access::Need, limits::abridged};
 
 impl Caller {
     pub async fn create_user(&self, request: v1::PutUserRequest) -> Result<v1::User> {
+        self.check(Need::Admin)?;
+        self.gate.0.replica.as_ref().map_or(Ok(()), |replica| replica.check_guarded())?;
         let name = request.name.clone();
         self.change_user("added", name, |sequencer, by| sequencer.create_user(request, by)).await
     }

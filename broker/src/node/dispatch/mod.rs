@@ -87,10 +87,10 @@ impl Dispatches {
         self.0.lock().get(&generation).cloned()
     }
 
-    pub fn close_all(&self) {
+    pub fn close_all(&self, error: &Error) {
         std::mem::take(&mut *self.0.lock())
             .values()
-            .for_each(|dispatch| dispatch.close(Error::Stopping));
+            .for_each(|dispatch| dispatch.close(error.clone()));
     }
 }
 

@@ -1,0 +1,154 @@
+//! Changing who belongs to the set, and who leads it.
+//!
+//! A node is added as a learner, and `upkeep` gives it its vote once it has caught up. No change is
+//! made that would leave the set without a majority that answers.
+
+use std::collections::BTreeSet;
+
+use apogee_proto::v1;
+use openraft::{
+    ChangeMembers, Instant as _, LogIdOptionExt as _, RaftMetrics,
+    async_runtime::WatchReceiver as _,
+};
+use tokio::time::timeout;
+
+use super::{
+    Replica,
+    leading::Task,
+    types::{Raft, Types, Voter},
+};
+use crate::{
+    engine::{
+        Error, Result,
+        members::{Member, NODES_MAX},
+    },
+    node::Leader,
+};
+
+impl Replica {
+    pub async fn add_node(&self, request: v1::AddNodeRequest) -> Result<()> {
+        let v1::AddNodeRequest { node, address, replaces } = request;
+        let (newcomer, metrics) =
+            (Member::checked(node, &address)?, Self::metrics(self.leading()?));
+        let members = &metrics.membership_config;
+        if !newcomer.is_local() && self.config.secret.is_none() {
+            return Err(Error::SetConflict(format!(
+                "{newcomer} is beyond loopback; restart each node with --peer-secret-file first"
+            )));
+        }
+        let found = self.network.dialer.introduce(&newcomer).await.map_err(Error::SetConflict)?;
+        if let Some(known) = members.get_node(&found.voter) {
+            // A repeated request does no harm, and a member that has moved keeps its log.
+            let moved = ChangeMembers::SetNodes([(found.voter, newcomer.clone())].into());
+            return if *known == newcomer { Ok(()) } else { self.order(Task::Change(moved)).await };
+        }
+        let conflict = |cause| Err(Error::SetConflict(cause));
+        if found.has_data || found.set != 0 && Some(found.set) != self.seat().map(|seat| seat.set) {
+            let holds = if found.has_data { "a lone broker's" } else { "another set's" };
+            return conflict(format!("{newcomer} holds {holds} data; start it on an empty folder"));
+        }
+        let staying = members.nodes().map(|(_, member)| member).filter(|it| it.node != replaces);
+        if let Some(other) =
+            staying.into_iter().find(|it| it.node == node || it.address == newcomer.address)
+        {
+            return conflict(format!(
+                "the set already has {other}; choose another id and address, or if that node's \
+                 store is lost, run `apogee cluster replace {} {node}={}`",
+                other.node, newcomer.address
+            ));
+        }
+        if replaces != 0 {
+            self.remove_node(replaces).await?;
+        } else if members.nodes().count() >= NODES_MAX {
+            return conflict(format!("a set has at most {} nodes; remove one first", NODES_MAX));
+        }
+        tracing::info!("adding {newcomer}");
+        self.order(Task::Change(ChangeMembers::AddNodes([(found.voter, newcomer)].into()))).await
+    }
+
+    pub async fn remove_node(&self, node: u64) -> Result<()> {
+        let metrics = Self::metrics(self.leading()?);
+        let leaving = voter_of(&metrics, node)?;
+        let staying: Vec<_> =
+            metrics.membership_config.voter_ids().filter(|&voter| voter != leaving).collect();
+        let answering = staying.iter().filter(|&&voter| self.answers(&metrics, voter)).count();
+        if answering * 2 <= staying.len() {
+            return Err(Error::SetConflict(format!(
+                "without node {node}, {answering} of the {} voters that stay would answer, which \
+                 is no majority; add a node, or bring back or remove those that are down",
+                staying.len()
+            )));
+        }
+        if leaving == metrics.id {
+            self.hand_over(0).await?;
+            return Err(self.stage.leader.borrow().refusal());
+        }
+        tracing::info!("removing node {node}");
+        let leaving = BTreeSet::from([leaving]);
+        let change = match staying.len() == metrics.membership_config.voter_ids().count() {
+            true => ChangeMembers::RemoveNodes(leaving),
+            false => ChangeMembers::RemoveVoters(leaving),
+        };
+        self.order(Task::Change(change)).await
+    }
+
+    /// Returns once `node` leads, or with 0, whichever other voter is the furthest along.
+    pub async fn hand_over(&self, node: u64) -> Result<()> {
+        let metrics = Self::metrics(self.leading()?);
+        let asked = (node != 0).then(|| voter_of(&metrics, node)).transpose()?;
+        if asked == Some(metrics.id) {
+            return Ok(());
+        }
+        let fit = metrics.membership_config.voter_ids().filter(|&voter| {
+            voter != metrics.id
+                && asked.is_none_or(|it| it == voter)
+                && self.answers(&metrics, voter)
+        });
+        let best = fit.max_by_key(|&voter| matched_entries(&metrics, voter));
+        let Some(successor) = self.close_behind(best).await else {
+            let who =
+                if node == 0 { "no other voter is".into() } else { format!("node {node} is not") };
+            return Err(Error::SetConflict(format!(
+                "{who} up, voting and caught up, so the lead stays; see `apogee cluster status`"
+            )));
+        };
+        let mut leader = self.stage.leader.subscribe();
+        self.order(Task::HandOver(successor)).await?;
+        let elected = leader.wait_for(|leader| matches!(leader, Leader::At(_)));
+        timeout(self.config.lease() * 4, elected).await.map(drop).map_err(|_| Error::Deposed)
+    }
+
+    /// `voter`, if within a lease it gets all that is committed now.
+    pub(super) async fn close_behind(&self, voter: Option<Voter>) -> Option<Voter> {
+        let (voter, mut all) = (voter?, self.raft.get()?.metrics());
+        let goal = all.borrow_watched().local_committed.next_index();
+        let arrives = async {
+            while matched_entries(&all.borrow_watched(), voter) < goal {
+                all.changed().await.ok()?;
+            }
+            Some(voter)
+        };
+        timeout(self.config.lease(), arrives).await.ok()?
+    }
+
+    fn leading(&self) -> Result<&Raft> {
+        let raft = self.raft.get().filter(|_| self.orders.lock().is_some());
+        raft.ok_or_else(|| self.stage.leader.borrow().refusal())
+    }
+
+    /// On the leader: whether `voter` has answered within a lease.
+    pub(super) fn answers(&self, metrics: &RaftMetrics<Types>, voter: Voter) -> bool {
+        let heard = metrics.heartbeat.as_ref().and_then(|all| *all.get(&voter)?);
+        voter == metrics.id || heard.is_some_and(|at| at.elapsed() < self.config.lease())
+    }
+}
+
+/// On the leader: how many entries `voter` is known to have synced.
+pub(super) fn matched_entries(metrics: &RaftMetrics<Types>, voter: Voter) -> u64 {
+    metrics.replication.as_ref().and_then(|all| *all.get(&voter)?).next_index()
+}
+
+fn voter_of(metrics: &RaftMetrics<Types>, node: u64) -> Result<Voter> {
+    let found = metrics.membership_config.nodes().find(|(_, member)| member.node == node);
+    found.map(|(&voter, _)| voter).ok_or(Error::NoNode(node))
+}

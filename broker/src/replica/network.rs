@@ -1,0 +1,203 @@
+//! Raft's calls to other nodes.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use apogee_proto::v1;
+use futures_util::{FutureExt as _, Stream, StreamExt as _, stream};
+use openraft::{
+    AnyError, RaftNetworkFactory, RaftNetworkV2,
+    base::{BoxFuture, BoxStream},
+    errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
+    network::RPCOption,
+    raft::{
+        AppendEntriesRequest, AppendError, AppendResult, ConflictHint, SnapshotResponse,
+        TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+    },
+};
+use tonic::{Response, Status, Streaming};
+
+use super::{
+    link::{Client, Dialer},
+    machine::{Files, Snapshot},
+    types::{Like, Types, Vote, Voter},
+};
+use crate::engine::members::Member;
+
+/// A follower that makes no progress for this long is asked about its snapshot anew.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Called<T> = Result<T, RPCError<Types>>;
+
+#[derive(Clone, Debug)]
+pub struct Network {
+    pub dialer: Dialer,
+    /// This node.
+    pub own: Member,
+    /// The first log index that a member may still need. A leader tells it, and followers hear it.
+    pub floor: Arc<AtomicU64>,
+}
+
+#[derive(Debug)]
+pub struct Line {
+    client: Result<Client, Status>,
+    network: Network,
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Line;
+
+    async fn new_client(&mut self, voter: Voter, member: &Member) -> Line {
+        Line { client: self.dialer.dial(voter, member), network: self.clone() }
+    }
+
+    async fn new_heartbeat_client(&mut self, voter: Voter, member: &Member) -> Line {
+        Line { client: self.dialer.reach(voter, member), network: self.clone() }
+    }
+}
+
+fn unreachable(status: Status) -> Unreachable<Types> {
+    Unreachable::new(&status)
+}
+
+impl Line {
+    fn client(&self) -> Result<Client, Unreachable<Types>> {
+        self.client.clone().map_err(unreachable)
+    }
+
+    async fn canvass(
+        &self,
+        request: VoteRequest<Types>,
+        trial: bool,
+    ) -> Called<VoteResponse<Types>> {
+        let candidacy = v1::PeerCandidacy {
+            vote: Like::of(Some(request.vote)),
+            last: Like::of(request.last_log_id),
+            sponsor: Like::of(request.leadership_transfer_from),
+            trial,
+        };
+        let ballot = self.client()?.vote(candidacy).await.map_err(unreachable)?.into_inner();
+        Ok(VoteResponse::new(
+            ballot.vote.unwrap_or_default().get(),
+            ballot.last.get(),
+            ballot.granted,
+        ))
+    }
+}
+
+impl RaftNetworkV2<Types> for Line {
+    type SnapshotData = Files;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        option: RPCOption,
+    ) -> Called<AppendResult<Types>> {
+        let reply = self.stream_append(stream::iter([request]), option).await?.next().await;
+        reply.ok_or_else(|| Unreachable::new(&AnyError::error("the stream ended unanswered")))?
+    }
+
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
+        _: RPCOption,
+    ) -> BoxFuture<'s, Called<BoxStream<'s, Called<AppendResult<Types>>>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let floor = self.network.floor.clone();
+        let requests = requests.map(move |request| v1::PeerAppend {
+            vote: Like::of(Some(request.vote)),
+            previous: Like::of(request.prev_log_id),
+            committed: Like::of(request.leader_commit),
+            floor: floor.load(Ordering::Relaxed),
+            entries: apogee_storage::Entry::pack(request.entries.iter().map(|it| &*it.stored)),
+        });
+        let replies = self.client().map(|client| open_append(client, requests));
+        async move {
+            let replies = replies?.await.map_err(unreachable)?.into_inner();
+            Ok(replies.map(|reply| Ok(appended(reply.map_err(unreachable)?))).boxed())
+        }
+        .boxed()
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Called<VoteResponse<Types>> {
+        self.canvass(request, false).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Called<VoteResponse<Types>> {
+        self.canvass(request, true).await
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let Member { node, address } = self.network.own.clone();
+        let (vote, needed) = (Like::of(Some(vote)), Like::of(snapshot.meta.last_log_id));
+        let (request, mut client) =
+            (v1::PeerCatchUp { vote, needed, node, address }, self.client()?);
+        let caught_up = async {
+            loop {
+                let reply =
+                    tokio::time::timeout(CATCH_UP_TIMEOUT, client.catch_up(request.clone()));
+                let reply = reply.await.map_err(|elapsed| Unreachable::new(&elapsed))?;
+                if let Some(vote) = reply.map_err(unreachable)?.into_inner().vote {
+                    return Ok(SnapshotResponse::new(vote.get()));
+                }
+            }
+        };
+        tokio::select! {
+            closed = cancel => Err(closed.into()),
+            caught_up = caught_up => caught_up,
+        }
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Called<TransferLeaderResponse<Types>> {
+        let handover = v1::PeerHandover {
+            leader: Like::of(Some(*request.from_leader())),
+            successor: *request.to_node_id(),
+            last: Like::of(request.last_log_id().copied()),
+        };
+        self.client()?.take_over(handover).await.map_err(unreachable)?;
+        Ok(Ok(()))
+    }
+}
+
+/// Apart from its caller, the compiler can see that this future may move between threads.
+fn open_append(
+    mut client: Client,
+    requests: impl Stream<Item = v1::PeerAppend> + Send + 'static,
+) -> BoxFuture<'static, Result<Response<Streaming<v1::PeerAppended>>, Status>> {
+    async move { client.append(requests).await }.boxed()
+}
+
+fn appended(reply: v1::PeerAppended) -> AppendResult<Types> {
+    if let Some(vote) = reply.higher_vote {
+        return Err(AppendError::HigherVote(vote.get()));
+    }
+    let Some(conflict) = reply.conflict else { return Ok(reply.matched.get()) };
+    let samples: Vec<_> = reply.samples.into_iter().map(Like::get).collect();
+    let hint = (!samples.is_empty()).then(|| ConflictHint::new(samples));
+    Err(AppendError::Conflict { log_id: conflict.get(), hint })
+}

@@ -1,0 +1,111 @@
+//! What a replica sees to now and then: the floor of the log, learners, and a leader's own disk.
+
+use std::{sync::atomic::Ordering, time::Duration};
+
+use openraft::{ChangeMembers, LogIdOptionExt as _, RaftMetrics};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Replica,
+    leading::Task,
+    members::matched_entries,
+    types::{Raft, Types},
+};
+
+const INTERVAL: Duration = Duration::from_millis(250);
+/// The log is kept whole for a member that lacks up to this many segments, or a quarter of the log
+/// if that is more. Beyond that, a snapshot costs it at most four times as much.
+const HELD_SEGMENTS_MIN: u64 = 4;
+/// A leader whose disk takes nothing for this long, while a follower's does, hands over.
+const STALL_MAX: Duration = Duration::from_secs(2);
+
+impl Replica {
+    pub(super) async fn keep_up(&self, raft: &Raft) -> Result<(), String> {
+        let mut stalled: Option<(u64, Instant)> = None;
+        loop {
+            sleep(INTERVAL).await;
+            self.stage.try_checkpoint();
+            let metrics = Self::metrics(raft);
+            if metrics.state.is_leader() {
+                self.raise_floor(&metrics);
+                self.promote_learner(&metrics).await;
+                self.yield_if_stalled(&metrics, &mut stalled).await;
+            }
+            self.purge(raft, &metrics).await.map_err(|fatal| fatal.to_string())?;
+        }
+    }
+
+    fn raise_floor(&self, metrics: &RaftMetrics<Types>) {
+        let store = self.log.store();
+        let floor = self.network.floor.load(Ordering::Relaxed).max(metrics.purged.next_index());
+        let least_bytes = self.stage.source.options.segment_bytes * HELD_SEGMENTS_MIN;
+        let held_bytes_max = least_bytes.max(store.usage().log_bytes / 4);
+        let is_short = store.room().shortfall_bytes() > 0;
+        let needs = metrics.membership_config.nodes().filter_map(|(&voter, _)| {
+            // Of a member that this leader has never heard, the last one knew this much.
+            let needed = matched_entries(metrics, voter).max(floor);
+            let is_worth_it = !is_short && store.bytes_from(needed) <= held_bytes_max;
+            (is_worth_it || self.answers(metrics, voter)).then_some(needed)
+        });
+        if let Some(needed) = needs.min().filter(|_| !self.transfers.is_offering()) {
+            self.network.floor.fetch_max(needed, Ordering::Relaxed);
+        }
+    }
+
+    /// Raft lets go only of what a snapshot covers, so that is noted first.
+    async fn purge(
+        &self,
+        raft: &Raft,
+        metrics: &RaftMetrics<Types>,
+    ) -> Result<(), openraft::errors::Fatal<Types>> {
+        let floor =
+            self.network.floor.load(Ordering::Relaxed).min(metrics.last_applied.next_index());
+        if floor <= metrics.purged.next_index() || self.transfers.is_offering() {
+            return Ok(());
+        }
+        if metrics.snapshot.next_index() < floor {
+            raft.trigger().snapshot().await?;
+        }
+        match floor.min(metrics.snapshot.next_index()).checked_sub(1) {
+            Some(last) => raft.trigger().purge_log(last).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn promote_learner(&self, metrics: &RaftMetrics<Types>) {
+        let members = metrics.membership_config.membership();
+        // A leader that fell between the two steps of a change leaves its successor the second.
+        if members.get_joint_config().len() > 1 {
+            _ = self.order(Task::Change(ChangeMembers::AddVoterIds([].into()))).await;
+            return;
+        }
+        for learner in
+            members.non_write_voter_ids().filter(|&learner| self.answers(metrics, learner))
+        {
+            if self.close_behind(Some(learner)).await.is_some() {
+                tracing::info!(
+                    "{} has caught up, and gets its vote",
+                    members.get_node(&learner).expect("it is listed")
+                );
+                _ = self.order(Task::Change(ChangeMembers::AddVoterIds([learner].into()))).await;
+                return;
+            }
+        }
+    }
+
+    async fn yield_if_stalled(
+        &self,
+        metrics: &RaftMetrics<Types>,
+        stalled: &mut Option<(u64, Instant)>,
+    ) {
+        let synced = self.log.progress().borrow().synced_entries;
+        let mut voters = metrics.membership_config.voter_ids();
+        let is_behind = voters.any(|voter| matched_entries(metrics, voter) > synced);
+        *stalled = is_behind
+            .then(|| stalled.filter(|&(at, _)| at == synced).unwrap_or((synced, Instant::now())));
+        if stalled.take_if(|(_, since)| since.elapsed() >= STALL_MAX).is_some() {
+            tracing::warn!("this node's disk takes no writes, so it hands over the lead");
+            _ = self.hand_over(0).await;
+        }
+    }
+}
