@@ -19,9 +19,9 @@ use crate::{
     wire::*,
 };
 
-struct Served {
+pub struct Served {
     node: Arc<Node>,
-    api: Api,
+    pub api: Api,
     address: String,
 }
 
@@ -32,7 +32,7 @@ async fn serve(disk: &FaultyDisk, flush: FlushMode) -> Served {
     serve_with(disk, options).await
 }
 
-async fn serve_with(disk: &FaultyDisk, options: Options) -> Served {
+pub async fn serve_with(disk: &FaultyDisk, options: Options) -> Served {
     let node = Node::open(Arc::new(disk.clone()), options, Settings::default()).unwrap();
     let listener = TcpListener::bind((own_loopback(), 0)).await.unwrap();
     let address = listener.local_addr().unwrap().to_string();

@@ -23,6 +23,7 @@ mod pull;
 mod remoting;
 pub mod remoting_wire;
 mod restarts;
+mod retention;
 mod retries;
 mod rocketmq;
 mod sdk_pool;

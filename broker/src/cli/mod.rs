@@ -61,7 +61,7 @@ enum Command {
     Consume(consume::Args),
     /// Manage topics
     #[command(subcommand)]
-    Topic(topic::Command),
+    Topic(Box<topic::Command>),
     /// Manage consumer groups and their progress
     #[command(subcommand)]
     Group(group::Command),

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use apogee_proto::{Malformed, v1::ErrorCode};
-use apogee_storage::MessageNumber;
+use apogee_storage::{MessageNumber, QueueId, StoreError, TopicId};
+use bytesize::ByteSize;
 use humantime::format_duration;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -75,7 +76,10 @@ pub enum Error {
     NoSubscription { group: String, topic: String },
     #[error("topic {topic:?} has no queue {queue}; its queues are 0 to {}", queues - 1)]
     NoQueue { topic: String, queue: u32, queues: u32 },
-    #[error("there is no transaction {0}; use the number that its send returned")]
+    #[error(
+        "there is no transaction {0}, or it was decided and has since been deleted; use the number \
+         that its send returned"
+    )]
     NoTransaction(MessageNumber),
     #[error("no delayed message has the id {0:?}; `apogee timer ls` lists those that are pending")]
     NoTimer(String),
@@ -174,6 +178,27 @@ pub enum Error {
     #[error("there is no user {0:?}; `apogee user ls` lists those that exist")]
     NoUser(String),
 
+    #[error(
+        "the disk is full: {} is free, of which {} is kept for acks and cleaning, and the broker \
+         stores {}; {holder}",
+        ByteSize(*free_bytes), ByteSize(*reserve_bytes.min(free_bytes)), ByteSize(*stored_bytes)
+    )]
+    DiskFull { free_bytes: u64, reserve_bytes: u64, stored_bytes: u64, holder: String },
+    #[error(
+        "topic {topic:?} holds {} and its quota is {}, so {} more do not fit; {remedy}, or raise \
+         it with `apogee topic edit {topic} --quota`",
+        ByteSize(*stored_bytes), ByteSize(*quota_bytes), ByteSize(*send_bytes)
+    )]
+    OverQuota {
+        topic: String,
+        stored_bytes: u64,
+        send_bytes: u64,
+        quota_bytes: u64,
+        remedy: String,
+    },
+    #[error("the message at offset {offset} was deleted while it was being read; ask again")]
+    Deleted { topic: TopicId, queue: QueueId, offset: u64 },
+
     #[error("the broker is stopping; try again once it is back")]
     Stopping,
     #[error("the broker cannot write its log and is stopping, so the outcome is unknown: {0}")]
@@ -205,6 +230,7 @@ impl Error {
             | Self::NoTransaction(_)
             | Self::NoLetter { .. }
             | Self::NoMessage(_)
+            | Self::Deleted { .. }
             | Self::NoNode(_)
             | Self::NoUser(_)
             | Self::NoTimer(_) => ErrorCode::NotFound,
@@ -230,14 +256,20 @@ impl Error {
             Self::Deposed => ErrorCode::Unavailable,
             Self::NotLeader { .. } | Self::NoLeader(_) => ErrorCode::NotLeader,
             Self::SetConflict(_) => ErrorCode::SetConflict,
+            Self::DiskFull { .. } | Self::OverQuota { .. } => ErrorCode::NoRoom,
             Self::Storage(_) => ErrorCode::Storage,
         }
     }
 }
 
-impl From<apogee_storage::StoreError> for Error {
-    fn from(error: apogee_storage::StoreError) -> Self {
-        Self::Storage(error.to_string())
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::UnknownOffset { topic, queue, offset } => {
+                Self::Deleted { topic, queue, offset }
+            }
+            _ => Self::Storage(error.to_string()),
+        }
     }
 }
 

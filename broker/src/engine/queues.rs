@@ -56,6 +56,11 @@ impl QueueKind {
         }
     }
 
+    /// Whether groups read it.
+    pub fn is_read(self) -> bool {
+        matches!(self, Self::Plain(_) | Self::Redriven(_))
+    }
+
     /// Whether its messages are held back until a timer fires or a transaction commits.
     pub fn is_held(self) -> bool {
         matches!(self, Self::Timers(_) | Self::Halves(_))

@@ -85,6 +85,7 @@ impl Node {
                     reads::fetch(store, letters, places, &mut Room::new(REDRIVEN_BYTES_MAX))
                 })
                 .await?;
+            self.log.check_room_for_copies(runs.iter().map(|run| run.batch.len()).sum())?;
             // The copies are made under the sequencer's lock, so that each letter is redriven once.
             self.log
                 .perform(|sequencer| {

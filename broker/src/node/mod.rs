@@ -6,6 +6,7 @@
 mod admin;
 mod caller;
 mod checkpointer;
+mod cleaner;
 mod consume;
 mod dead_letters;
 mod dispatch;
@@ -18,6 +19,7 @@ mod pull;
 mod pulling;
 mod queues;
 mod reads;
+mod retention;
 mod retries;
 mod search;
 mod send;
@@ -66,6 +68,7 @@ pub struct Node {
     timers: Arc<Timers>,
     lags: Lags,
     trends: trends::Trends,
+    upkeep: Arc<retention::Upkeep>,
     stopping: CancellationToken,
 }
 
@@ -82,13 +85,15 @@ impl Node {
     }
 
     fn on(log: Arc<Log>, settings: Arc<Settings>, flush: FlushMode, role: Role) -> Arc<Self> {
+        let stopping = CancellationToken::new();
         Arc::new(Self {
             dispatches: Arc::default(),
             pulling: pulling::Pulling::new(log.now().instant).into(),
             timers: Timers::start(log.clone()),
             lags: Lags::default(),
             trends: Default::default(),
-            stopping: CancellationToken::new(),
+            upkeep: retention::Upkeep::start(log.clone(), settings.clone(), stopping.clone()),
+            stopping,
             role,
             settings,
             flush,
@@ -138,6 +143,7 @@ impl Node {
     pub fn close(&self) -> Result<()> {
         self.stop();
         self.wind_down();
+        self.upkeep.finish();
         let Role::Lone(threads) = &self.role else { return Ok(()) };
         threads.lock().take().map_or(Ok(()), |threads| threads.finish(&self.log))
     }

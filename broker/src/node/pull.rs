@@ -333,9 +333,16 @@ impl Node {
             spans.iter().map(|(queue, offsets)| (*queue, offsets.start)),
         );
         let freshness = Freshness { now: self.log.now().time, ttl_ms };
+        let first = Cursor { queue: spans[0].0.0, offset: spans[0].1.start };
         let page = Page { topic, spans, filter: filter.clone(), messages_max, room, freshness };
         tokio::task::consume_budget().await;
-        self.log.read(recent, |store| page.read(store)).await
+        match self.log.read(recent, |store| page.read(store)).await {
+            // The caller looks at the low marks again before it reads on.
+            Err(Error::Deleted { .. }) => {
+                Ok(v1::ReadResponse { runs: Vec::new(), cursors: vec![first] })
+            }
+            page => page,
+        }
     }
 }
 

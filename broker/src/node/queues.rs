@@ -156,8 +156,9 @@ impl Node {
         let job = move |store: &Store| {
             let found = store.locate(MessageNumber(number))?.and_then(|(id, queue, offset)| {
                 let ledger = log.ledger();
-                let topic =
-                    ledger.topic(id).filter(|topic| topic.bounds(queue).contains(offset))?;
+                let topic = ledger.topic(id).filter(|topic| {
+                    topic.bounds(queue).contains(offset) || QueueKind::of(queue).is_held()
+                })?;
                 let is_message = QueueKind::of(queue) != QueueKind::Journal;
                 is_message.then(|| (topic.spec.name.clone(), id, queue, offset))
             });

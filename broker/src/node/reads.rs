@@ -5,7 +5,7 @@
 use std::ops::{ControlFlow, Range};
 
 use apogee_proto::v1;
-use apogee_storage::{Posting, QueueId, Store, Timestamp, TopicId};
+use apogee_storage::{Posting, QueueId, Store, StoreError, Timestamp, TopicId};
 use bytes::Bytes;
 
 use super::log::Log;
@@ -31,11 +31,22 @@ impl Log {
         recent: bool,
         job: impl FnOnce(&Store) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        if recent {
-            return job(&self.store);
+        let read = if recent {
+            job(&self.store)
+        } else {
+            let store = self.store.clone();
+            tokio::task::spawn_blocking(move || job(&store)).await.unwrap_or(Err(Error::Stopping))
+        };
+        read.map_err(|error| self.unless_kept(error))
+    }
+
+    /// Callers pass over what was deleted, so a message that should be there must not pass for that.
+    fn unless_kept(&self, error: Error) -> Error {
+        let Error::Deleted { topic, queue, offset } = error else { return error };
+        match self.ledger().topic(topic).is_some_and(|topic| offset >= topic.bounds(queue).low) {
+            true => Error::Storage(StoreError::UnknownOffset { topic, queue, offset }.to_string()),
+            false => error,
         }
-        let store = self.store.clone();
-        tokio::task::spawn_blocking(move || job(&store)).await.unwrap_or(Err(Error::Stopping))
     }
 
     pub async fn read_cold<T: Send + 'static>(

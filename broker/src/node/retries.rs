@@ -76,7 +76,9 @@ impl Node {
             Fate::Retry { runs, delay_ms } => (runs, Some(*delay_ms)),
             Fate::Dead { runs } => (runs, None),
         };
-        let mut permit = Some(self.log.admit(runs.iter().map(|run| run.bytes.len()).sum()).await?);
+        let bytes = runs.iter().map(|run| run.bytes.len()).sum();
+        self.log.check_room_for_copies(bytes)?;
+        let mut permit = Some(self.log.admit(bytes).await?);
         let pending = self.log.sequence_with(&mut permit, |sequencer| {
             let topic = sequencer.send_back(&request.group, fate)?;
             if let Some(delay_ms) = delay_ms {

@@ -67,7 +67,9 @@ impl Node {
         let job = move |store: &Store| {
             let is_kept = |topic, queue, offset| {
                 let bounds = node.log.ledger().topic(topic).map(|topic| topic.bounds(queue));
-                bounds.is_some_and(|bounds| (bounds.low..bounds.end).contains(&offset))
+                // A held message may be pinned below the low mark.
+                bounds
+                    .is_some_and(|bounds| bounds.contains(offset) || QueueKind::of(queue).is_held())
             };
             let matches = match by {
                 By::Id(id) => first(with_id(store, &topics, &id, &is_kept), limit)?,
@@ -88,7 +90,7 @@ impl Node {
         self.log.read_cold(job).await
     }
 
-    /// What became of a message. `None` if its topic has just been deleted.
+    /// What became of a message. `None` if it or its topic has just been deleted.
     fn explain(
         &self,
         store: &Store,
@@ -143,6 +145,14 @@ impl Node {
             _ => State::Queued,
         };
         found.set_state(state);
+        let is_pinned = matches!(
+            state,
+            State::TimerPending | State::TransactionOpen | State::TransactionParked
+        );
+        let low = self.log.ledger().topic(id).map_or(u64::MAX, |topic| topic.bounds(queue).low);
+        if message.offset < low && !is_pinned {
+            return Ok(None);
+        }
 
         let events = reads::events(store, id, queue, message.offset)?;
         for standing in endings {

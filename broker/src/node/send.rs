@@ -67,6 +67,7 @@ impl Node {
         let v1::SendRequest { topic, batch, queue, mut sequence, independent, transaction } =
             request;
         let mut transaction = transaction.map(|own| (own, user));
+        self.upkeep.await_room(batch.len()).await;
         let mut permit = Some(self.log.admit(batch.len()).await?);
         let order_queues = |ledger: &Ledger| match (ledger.find_topic(&topic), queue) {
             (Some(topic), _) => {
@@ -87,10 +88,16 @@ impl Node {
             }
         };
 
+        let mut may_make_way = true;
         // The batch is checked outside the lock, so its topic may be created anew meanwhile.
         loop {
-            let (queues, deduplicated) =
-                self.log.peek(|ledger| (order_queues(ledger), deduplicating(ledger)));
+            let (queues, deduplicated, crowded) = self.log.peek(|ledger| {
+                let crowded = self.upkeep.crowded(ledger, &topic, batch.len());
+                (order_queues(ledger), deduplicating(ledger), crowded)
+            });
+            if let Some(topic) = crowded.filter(|_| std::mem::take(&mut may_make_way)) {
+                self.upkeep.make_way(topic, batch.len()).await?;
+            }
             let terms = Terms {
                 settings: &self.settings,
                 now: self.log.now().time,
@@ -114,6 +121,7 @@ impl Node {
                     return Ok(Some(Vec::new()));
                 }
                 let topic = sequencer.ensure_topic(&topic)?;
+                sequencer.set_disk_full(self.upkeep.lacking_room(batch.len()));
                 let starts = match once {
                     Some(once) => {
                         sequencer.send_unless_seen(topic, runs, any_queue, transaction.take(), once)

@@ -14,7 +14,7 @@ use super::{
     trends::Subject,
 };
 use crate::engine::{
-    Generation, GroupId, Ledger, Result, Settings,
+    Error, Generation, GroupId, Ledger, Result, Settings,
     dispatcher::OldLease,
     excerpt::Single,
     ledger::{Subscription, Topic},
@@ -160,7 +160,11 @@ impl Node {
         if in_detail {
             let held =
                 move |store: &Store, OldLease { queue, offset, attempt, holder, age, .. }| {
-                    let id = Single::of(&reads::fetch_one(store, topic, queue, offset)?).id();
+                    let id = match reads::fetch_one(store, topic, queue, offset) {
+                        // A lease outlasts a message that a hard limit drops.
+                        Err(Error::Deleted { .. }) => String::new(),
+                        run => Single::of(&run?).id(),
+                    };
                     Ok(v1::Held {
                         id,
                         queue: queue.0,

@@ -25,15 +25,6 @@ impl Node {
         &self.log.meters
     }
 
-    pub fn disk(&self) -> v1::Disk {
-        let usage = self.log.store.usage();
-        v1::Disk {
-            stored_bytes: usage.log_bytes,
-            segments: usage.segments as u64,
-            ..Default::default()
-        }
-    }
-
     pub fn status(&self) -> v1::BrokerStatus {
         let (now, disk) = (self.log.now().time, self.disk());
         let ledger = self.log.ledger();

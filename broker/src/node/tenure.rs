@@ -156,6 +156,7 @@ impl Node {
         self.log.end(Error::Deposed);
         self.stop();
         self.dispatches.close_all(&Error::Deposed);
+        self.upkeep.finish();
     }
 
     /// What a client is told whose call ends with this node.

@@ -25,6 +25,7 @@ use crate::engine::{
 
 const FIRED_AT_ONCE_MAX: usize = 8192;
 const FIRED_BYTES_MAX: usize = 4 << 20;
+const PAUSE_FOR_ROOM_MS: u64 = 200;
 const TOPICS_AT_ONCE_MAX: usize = 16;
 /// The longest sleep, so that a corrected clock is noticed.
 const SLEEP_MAX: Duration = Duration::from_secs(1);
@@ -54,7 +55,9 @@ struct Salvo {
 impl Timers {
     pub fn start(log: Arc<Log>) -> Arc<Self> {
         let timers = Arc::new(Self::default());
-        for topic in log.ledger().topics().filter(|topic| topic.timers.pending > 0) {
+        // Cancelled timers keep their space until their turn has come, so those count too.
+        let is_timers = |(queue, _)| matches!(QueueKind::of(queue), QueueKind::Timers(_));
+        for topic in log.ledger().topics().filter(|topic| topic.used_queues().any(is_timers)) {
             timers.expect(topic.id(), Timestamp(0));
         }
         let own = timers.clone();
@@ -82,11 +85,19 @@ impl Timers {
         let _turn = self.turn.lock().await;
         // Every timer sequenced after this is due at `time` or later, and every earlier one is indexed.
         let time = log.perform(|sequencer| Ok(sequencer.time())).await?;
+        let bytes_max = FIRED_BYTES_MAX.min(log.room_for_copies() / topics.len());
         for topic in topics {
+            if bytes_max == 0 {
+                self.expect(topic, Timestamp(time.0 + PAUSE_FOR_ROOM_MS));
+                continue;
+            }
             let Some(from) = log.ledger().topic(topic).map(|topic| topic.timers.next) else {
                 continue;
             };
-            match log.read_cold(move |store| Salvo::gather(store, topic, from, time)).await {
+            match log
+                .read_cold(move |store| Salvo::gather(store, topic, from, time, bytes_max))
+                .await
+            {
                 Ok(Salvo { next, copies, next_due }) => {
                     if next != from {
                         let _ = log
@@ -94,6 +105,8 @@ impl Timers {
                     }
                     next_due.inspect(|&due| self.expect(topic, due));
                 }
+                // The topic has just been deleted.
+                Err(Error::Deleted { .. }) => self.expect(topic, time),
                 Err(Error::Stopping) => return Err(Error::Stopping),
                 Err(error) => {
                     tracing::error!(
@@ -141,14 +154,20 @@ impl Timers {
 
 impl Salvo {
     /// Copies the timers from `from` on that are due before `time`, as many as fit.
-    fn gather(store: &Store, topic: TopicId, from: Posting, time: Timestamp) -> Result<Self> {
+    fn gather(
+        store: &Store,
+        topic: TopicId,
+        from: Posting,
+        time: Timestamp,
+        bytes_max: usize,
+    ) -> Result<Self> {
         let timers = timers(store, topic, from, time.0.saturating_sub(1))
             .take(FIRED_AT_ONCE_MAX)
             .collect::<Result<Vec<_>>>()?;
         let pending: Vec<_> =
             timers.iter().filter(|(_, cancelled)| !cancelled).map(|&(timer, _)| timer).collect();
         let places = pending.iter().map(|timer| (timer.queue, timer.offset));
-        let runs = reads::fetch(store, topic, places, &mut Room::new(FIRED_BYTES_MAX))?;
+        let runs = reads::fetch(store, topic, places, &mut Room::new(bytes_max))?;
         let (mut copies, mut fired) = (Copies::default(), 0);
         for message in singles(&runs) {
             copies.release(

@@ -91,9 +91,11 @@ impl Node {
         let job = move |store: &Store| {
             let mut refusals = Vec::new();
             for Decision { index, number, commit } in closed {
-                let is_half = |&(topic, queue, _): &(TopicId, _, _)| {
+                // Below the low mark, the event of its rollback may be gone.
+                let is_half = |&(topic, queue, offset): &(TopicId, _, _)| {
                     let ledger = log.ledger();
                     let decided = may_decide(&ledger, topic, "")
+                        && ledger.topic(topic).is_some_and(|it| it.bounds(queue).contains(offset))
                         && !ledger.transactions().contains_key(&number);
                     decided && matches!(QueueKind::of(queue), QueueKind::Halves(_))
                 };
@@ -101,6 +103,7 @@ impl Node {
                 let error = match half
                     .map(|(topic, queue, offset)| was_committed(store, topic, queue, offset))
                     .transpose()?
+                    .filter(|_| half.as_ref().is_some_and(is_half))
                 {
                     Some(committed) if committed == commit => continue,
                     Some(committed) => Error::DecisionConflict {
@@ -135,9 +138,15 @@ impl Node {
             let job = move |store: &Store| {
                 reads::fetch(store, topic, halves, &mut Room::new(COMMITTED_BYTES_MAX))
             };
-            let halves = self.log.read(recent, job).await?;
-            let mut permit =
-                Some(self.log.admit(halves.iter().map(|run| run.batch.len()).sum()).await?);
+            let is_closed =
+                |(it, ..): &Aimed| !self.log.ledger().transactions().contains_key(&it.number);
+            let halves = match self.log.read(recent, job).await {
+                Err(Error::Deleted { .. }) if decisions.iter().any(is_closed) => Vec::new(),
+                halves => halves?,
+            };
+            let bytes = halves.iter().map(|run| run.batch.len()).sum();
+            self.log.check_room_for_copies(bytes)?;
+            let mut permit = Some(self.log.admit(bytes).await?);
 
             let (mut copies, mut numbers, mut halves) =
                 (Copies::default(), Vec::new(), singles(&halves));
@@ -159,7 +168,7 @@ impl Node {
             numbers.sort_unstable();
             let runs = copies.into_runs();
             let _ = self.log.sequence_with(&mut permit, |sequencer| {
-                if sequencer.decide(topic, &numbers, runs) {
+                if !numbers.is_empty() && sequencer.decide(topic, &numbers, runs) {
                     decisions.drain(..numbers.len());
                 } else {
                     let beaten = |(decision, ..): &mut Aimed| {
@@ -295,7 +304,11 @@ impl Checker {
                     .read_cold(move |store| {
                         reads::fetch_one(store, open.topic, open.queue, open.offset)
                     })
-                    .await?;
+                    .await;
+                let run = match run {
+                    Err(Error::Deleted { .. }) => continue,
+                    run => run?,
+                };
                 return Ok(v1::Check {
                     transaction: number.0,
                     count,

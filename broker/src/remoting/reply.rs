@@ -92,6 +92,7 @@ impl From<Error> for Refusal {
             | Error::Deposed
             | Error::NotLeader { .. }
             | Error::NoLeader(_) => outcome::UNAVAILABLE,
+            Error::DiskFull { .. } | Error::OverQuota { .. } => outcome::UNAVAILABLE,
             _ => outcome::FAILED,
         };
         Self::new(code, error.to_string())

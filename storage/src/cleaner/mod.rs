@@ -48,12 +48,16 @@ pub struct Cleaned {
     pub rewritten_bytes: u64,
     pub segments: u64,
     pub failures: u64,
+    /// It is copying runs now.
+    pub is_rewriting: bool,
 }
 
 /// What the store shares with its cleaner.
 #[derive(Debug)]
 pub(crate) struct Cleaning {
     pub segment_bytes: u64,
+    /// Held during a step, so that a cleaner may start before the last one has left off.
+    turn: Mutex<()>,
     /// Entries from this index on stay whole. Held during a swap.
     floor: Mutex<u64>,
     /// Goes up after the index has changed, and before the old files are removed.
@@ -67,6 +71,7 @@ impl Cleaning {
     pub fn new(options: &Options) -> Cleaning {
         Cleaning {
             segment_bytes: options.segment_bytes,
+            turn: Mutex::default(),
             floor: Mutex::new(u64::MAX),
             swaps: AtomicU64::new(0),
             halted: AtomicBool::new(false),
@@ -117,7 +122,7 @@ pub enum Step {
     Idle,
 }
 
-/// Cleans one store. There must be only one at a time.
+/// Cleans one store.
 #[derive(Debug)]
 pub struct Cleaner {
     store: Arc<Store>,
@@ -168,16 +173,23 @@ impl Cleaner {
         now: Instant,
         pace: Pace<'_>,
     ) -> Result<Step, StoreError> {
-        if self.store.cleaning.halted.load(Ordering::Relaxed) {
+        let store = self.store.clone();
+        let _turn = store.cleaning.turn.lock();
+        if store.cleaning.halted.load(Ordering::Relaxed) {
             return Ok(Step::Idle);
         }
-        let step = self.try_step(keep, now, pace);
-        self.store.cleaning.totals.lock().failures += u64::from(step.is_err());
+        let step = self.try_step(&store, keep, now, pace);
+        store.cleaning.totals.lock().failures += u64::from(step.is_err());
         step
     }
 
-    fn try_step(&mut self, keep: &dyn Keep, now: Instant, pace: Pace<'_>) -> Result<Step> {
-        let store = self.store.clone();
+    fn try_step(
+        &mut self,
+        store: &Store,
+        keep: &dyn Keep,
+        now: Instant,
+        pace: Pace<'_>,
+    ) -> Result<Step> {
         let (folder, covered) = (store.index.folder(), store.checkpoints.covered_twice());
         let sheets = store.index.sheets();
         let segments = self.survey(&sheets, keep, now)?;
@@ -203,7 +215,9 @@ impl Cleaner {
             let sources: Vec<_> =
                 job.iter().map(|it| (it.listing, &sheets[it.sheets.clone()])).collect();
             let freed_bytes = store.cleaned().freed_bytes;
-            let replaced = rewrite::replace(&store, &sources, keep, pace);
+            store.cleaning.totals.lock().is_rewriting = live_bytes > 0;
+            let replaced = rewrite::replace(store, &sources, keep, pace);
+            store.cleaning.totals.lock().is_rewriting = false;
             // An estimate that was wrong would be wrong again.
             let is_vain = job.len() == 1
                 && (store.cleaned().freed_bytes - freed_bytes) * 4 < job[0].dead_bytes;

@@ -26,6 +26,11 @@ impl Latencies {
         }
     }
 
+    /// Records the sample of `other`.
+    pub fn append(&mut self, other: Self) {
+        other.samples.into_iter().for_each(|latency| self.record(latency));
+    }
+
     /// By nearest rank.
     fn percentile_us(&mut self, percent: usize) -> Option<f64> {
         let index = (self.samples.len() * percent).div_ceil(100).checked_sub(1)?;

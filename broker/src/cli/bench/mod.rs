@@ -4,6 +4,7 @@
 //! after every message behind it has been accounted for.
 
 mod bodies;
+mod cleaning;
 mod figures;
 mod handlers;
 mod priority;
@@ -64,6 +65,8 @@ enum Workload {
     Timers,
     /// 128 transactions in flight, each committed
     Transactions,
+    /// Lone and many, before and while the broker rewrites segments that are a third live
+    Clean,
     /// Bulk into a new --topic, which is kept
     Fill,
 }
@@ -175,6 +178,7 @@ impl Args {
         let (size_bytes, count, in_flight, batch) = match workload {
             Lone => (1024, 5_000, 1, 1),
             Many | Transactions => (1024, 100_000, 128, 1),
+            Clean => (1024, 3_000_000, 8, 1000),
             Small => (100, 3_000_000, 8, 4000),
             Timers => (100, 50_000, 8, 4000),
             Keyed | StuckKey => (1024, 100_000, 8, 1000),
@@ -209,6 +213,7 @@ async fn measure(rig: &mut Rig<'_>, workload: Workload) -> Result<()> {
         Sql => receiving::sql(rig).await,
         Keyed => handlers::keyed(rig).await,
         StuckKey => handlers::stuck_key(rig).await,
+        Clean => cleaning::clean(rig).await,
         Timers => timers::timers(rig).await,
     }
 }

@@ -113,7 +113,7 @@ fn message(bodies: &Bodies, sequence: u64, dress: Dress<'_>) -> Message {
     }
 }
 
-fn batch(bodies: &Bodies, sequences: Range<u64>, dress: Dress<'_>) -> Batch {
+pub fn batch(bodies: &Bodies, sequences: Range<u64>, dress: Dress<'_>) -> Batch {
     if dress.is_some() {
         return sequences.map(|sequence| message(bodies, sequence, dress)).collect();
     }

@@ -5,8 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use apogee_storage::{QueueId, Run, Timestamp};
+use apogee_storage::{QueueId, Run, Timestamp, TopicId};
 
+use super::{Ledger, Topic};
 use crate::engine::{
     QueueKind,
     record::{QueueBounds, Tally, Weight},
@@ -23,10 +24,6 @@ pub struct Weights {
     half_bytes: u64,
     /// How many messages a hard limit dropped before every group had finished them.
     pub dropped: u64,
-}
-
-fn is_read(queue: QueueId) -> bool {
-    matches!(QueueKind::of(queue), QueueKind::Plain(_) | QueueKind::Redriven(_))
 }
 
 fn share(bytes: u64, part: u64, whole: u64) -> u64 {
@@ -76,7 +73,7 @@ impl Weights {
             Some(weight) => self.queues.insert(queue, weight),
             None => self.queues.remove(&queue),
         };
-        if is_read(queue) {
+        if QueueKind::of(queue).is_read() {
             let [old, new] = [old, new].map(|weight| weight.map_or(0, |weight| weight.bytes));
             self.queued_bytes = self.queued_bytes - old + new;
         }
@@ -101,5 +98,12 @@ impl Weights {
         let Self { dropped, timer_bytes, half_bytes, .. } = *self;
         let tally = Tally { topic, subscription: 0, dropped, timer_bytes, half_bytes };
         (dropped > 0 || self.held_bytes() > 0).then_some(tally)
+    }
+}
+
+impl Ledger {
+    /// The topics from `first` on, by id, for a caller that visits them a few at a time.
+    pub fn topics_from(&self, first: TopicId) -> impl Iterator<Item = &Topic> {
+        self.topics.range(first..).map(|(_, topic)| topic)
     }
 }

@@ -6,14 +6,23 @@
 //! | Queue | Its mark passes a message | Stays below the mark |
 //! |---|---|---|
 //! | Plain | That every group has finished, once it is old or room is short; or by a hard limit | Nothing |
-//! | Redriven | That its subscription has finished, likewise | Nothing |
+//! | Redriven | That its subscription has finished or left, likewise | Nothing |
 //! | Timers | Once it is old or room is short | A timer whose time has not come |
-//! | Halves | Likewise, and never after the journal's | An open transaction |
+//! | Halves | Likewise, together with the journal's | An open transaction |
 //! | Journal | Likewise | The cancellation of a timer that stays |
 
-use apogee_proto::v1;
+mod review;
 
-use super::record::TopicSpec;
+use apogee_proto::v1;
+use apogee_storage::{Claim, Pins, Posting, QueueId, TopicId};
+pub use review::{Mark, Marks, Pressure, Review};
+
+use super::{
+    Ledger, QueueKind, index,
+    ledger::{Subscription, Topic},
+    limits::DEAD_LETTER_PREFIX,
+    record::TopicSpec,
+};
 
 /// A limit that never applies.
 pub const UNLIMITED: u64 = u64::MAX;
@@ -65,4 +74,49 @@ impl From<Retention> for v1::Retention {
             quota_bytes: limit(retention.quota_bytes),
         }
     }
+}
+
+/// No timer is due later than this, and the keys of their cancellations reach no other kind.
+const DUE_MS_MAX: u64 = index::DUE_END / 2 - 1;
+
+/// The subscriptions that hold a topic's messages back. Broadcast members may never return.
+pub fn groups_of<'a>(
+    ledger: &'a Ledger,
+    topic: &'a Topic,
+) -> impl Iterator<Item = &'a Subscription> {
+    ledger.subscriptions_to(topic).filter(|subscription| subscription.member.is_empty())
+}
+
+/// Nobody waits for a message of `queue` before this offset, but for those that are pinned.
+pub fn finished(ledger: &Ledger, topic: &Topic, queue: QueueId) -> u64 {
+    let end = topic.bounds(queue).end;
+    match QueueKind::of(queue) {
+        QueueKind::Plain(_) => {
+            let slowest = groups_of(ledger, topic).map(|group| group.floor(queue)).min();
+            if queue == QueueId(0) && topic.spec.name.starts_with(DEAD_LETTER_PREFIX) {
+                let letters = topic.cleared.gaps(&(topic.bounds(queue).low..end)).next();
+                return slowest.unwrap_or(letters.map_or(end, |letters| letters.start));
+            }
+            // A topic that nobody reads yet keeps everything for whoever will.
+            slowest.unwrap_or(ledger.subscriptions_to(topic).next().map_or(0, |_| end))
+        }
+        QueueKind::Redriven(id) => ledger.subscription(id).map_or(end, |own| own.floor(queue)),
+        QueueKind::Timers(_) | QueueKind::Halves(_) | QueueKind::Journal => end,
+    }
+}
+
+/// What the cleaner must keep of a queue.
+pub fn claim(ledger: &Ledger, topic: TopicId, queue: QueueId) -> Claim {
+    let Some(topic) = ledger.topic(topic) else { return Claim::NOTHING };
+    let (next, last) = (topic.timers.next, Posting { key: DUE_MS_MAX, ..topic.timers.next });
+    let pins = match QueueKind::of(queue) {
+        QueueKind::Plain(_) | QueueKind::Redriven(_) => Pins::None,
+        QueueKind::Timers(_) => Pins::Filed { from: next, until_key: index::DUE_END - 1 },
+        QueueKind::Halves(_) => Pins::Numbered,
+        QueueKind::Journal => Pins::Filed {
+            from: index::cancellation(next),
+            until_key: index::cancellation(last).key,
+        },
+    };
+    Claim { low: topic.bounds(queue).low, pins }
 }

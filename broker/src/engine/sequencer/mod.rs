@@ -7,6 +7,7 @@
 mod catalog;
 mod held;
 mod pulling;
+mod room;
 mod sends;
 mod users;
 
@@ -37,6 +38,7 @@ pub struct Sequencer {
     entries: Vec<Entry>,
     /// Spreads batches that may go to any queue.
     rotation: foldhash::HashMap<TopicId, u32>,
+    shortage: room::Shortage,
 }
 
 /// What a dispatcher wants logged, as one entry.
@@ -80,6 +82,7 @@ impl Sequencer {
             next_index: 1,
             entries: Vec::new(),
             rotation: Default::default(),
+            shortage: Default::default(),
         }
     }
 

@@ -154,6 +154,7 @@ impl Sequencer {
         any_queue: bool,
     ) -> Result<Vec<PartStart>> {
         self.ahead.topic(topic).expect("the caller found it").check_writable()?;
+        self.check_room(topic, runs)?;
         if any_queue {
             let queue = self.next_queue(topic);
             runs.iter_mut().for_each(|run| run.queue.0 += queue);

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use super::Dispatch;
 use crate::{
     engine::{
-        Result,
+        Error, Result,
         dispatcher::{MemberId, Offer, Terms},
         excerpt::Excerpt,
         filter::Filter,
@@ -77,6 +77,7 @@ impl Consumer {
         let (log, topic) = (&self.dispatch.log, self.dispatch.topic);
         let starts = grants.iter().map(|grant| (grant.queue, grant.portions[0].offsets.start));
         let recent = log.is_recent(topic, &Filter::default(), starts);
+        let leases: Vec<_> = grants.iter().map(|grant| grant.lease).collect();
         let job = move |store: &_| {
             let load = |grant: crate::engine::dispatcher::Grant| match room.is_full() {
                 true => Ok((grant.lease, Excerpt::default())),
@@ -87,7 +88,14 @@ impl Consumer {
             };
             grants.into_iter().map(load).collect::<Result<Vec<_>>>()
         };
-        let loaded = log.read(recent, job).await?;
+        let loaded = match log.read(recent, job).await {
+            // All go back, and those that a hard limit has dropped are not offered again.
+            Err(Error::Deleted { .. }) => {
+                self.dispatch.refresh()?;
+                leases.into_iter().map(|lease| (lease, Excerpt::default())).collect()
+            }
+            loaded => loaded?,
+        };
         let (deliveries, holds) = self.dispatch.with_state(|state, now| {
             let start = |(lease, excerpt)| state.dispatcher.loaded(lease, excerpt, now);
             let deliveries: Vec<_> = loaded.into_iter().filter_map(start).collect();

@@ -5,6 +5,7 @@
 //!
 //! Locks are taken in this order: [`Dispatches`], a dispatcher, then the sequencer or the ledger.
 
+mod burials;
 mod consumer;
 mod scans;
 
@@ -38,7 +39,6 @@ use crate::engine::{
 const LINGER: Duration = Duration::from_secs(10);
 /// How long progress that no client waits for may stay unlogged.
 const LAZY: Duration = Duration::from_millis(200);
-const BURIAL_BYTES: usize = 4 << 20;
 
 /// The running dispatchers.
 #[derive(Debug, Default)]
@@ -65,6 +65,8 @@ pub struct Dispatch {
     chores: Notify,
     /// Signalled each time the task runs out of work.
     quiet: Notify,
+    /// Burials that wait for room take turns.
+    burial_turn: tokio::sync::Mutex<()>,
 }
 
 #[derive(Debug)]
@@ -142,6 +144,7 @@ impl Registry<'_> {
             state: Mutex::new(state),
             chores: Notify::new(),
             quiet: Notify::new(),
+            burial_turn: Default::default(),
         });
         self.running.insert(generation, dispatch.clone());
         tokio::spawn(dispatch.clone().run(self.dispatches.clone()));
@@ -312,8 +315,12 @@ impl Dispatch {
             if !scans.is_empty() {
                 self.scan(scans).await?;
             }
-            if let Some(burial) = burial {
-                self.bury(burial).await?;
+            match burial {
+                Some(burial) if self.lacks_room_for(&burial) => {
+                    tokio::spawn(self.clone().bury_later(burial));
+                }
+                Some(burial) => self.bury(burial).await?,
+                None => {}
             }
             let Some(wakes_at) = wakes_at else {
                 tokio::task::consume_budget().await;
@@ -375,24 +382,13 @@ impl Dispatch {
             }
             Ok(scans)
         };
-        let scans = self.log.read(recent, job).await?;
+        let scans = match self.log.read(recent, job).await {
+            Err(Error::Deleted { .. }) => return self.refresh(),
+            scans => scans?,
+        };
         self.with(|dispatcher, now| {
             scans.into_iter().for_each(|scan| dispatcher.scanned(scan, now))
         })
-    }
-
-    pub(super) async fn bury(self: &Arc<Self>, mut burial: Burial) -> Result<()> {
-        let this = self.clone();
-        let job = move |store: &apogee_storage::Store| {
-            let stored = store.read(this.topic, burial.queue, &burial.wanted(), BURIAL_BYTES)?;
-            Ok((burial.letters(&stored, this.name()), burial))
-        };
-        let (letters, burial) = self.log.read_cold(job).await?;
-        let logged = self.with_state(|state, now| {
-            let wanted = state.dispatcher.buried(burial, now);
-            self.propose(state, if wanted { letters } else { Vec::new() }, now)
-        });
-        self.log.applied(logged?).await
     }
 }
 
