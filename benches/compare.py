@@ -12,6 +12,7 @@ from pathlib import Path
 
 from comparison import (
     apogee,
+    apogee_set,
     install,
     kafka,
     nats,
@@ -34,7 +35,8 @@ BROKERS = (
     "rocketmq-grpc",
     "apogee-grpc",
 )
-WORKLOADS = list(apogee.COUNTS | rocketmq.COUNTS | rocketmq_grpc.COUNTS)
+CLUSTERED = ("apogee", "nats", "rabbitmq", "kafka")
+WORKLOADS = list(apogee.COUNTS | apogee_set.COUNTS | rocketmq.COUNTS | rocketmq_grpc.COUNTS)
 
 
 def some_of(known: Sequence[str]) -> Callable[[str], list[str]]:
@@ -54,6 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     option = parser.add_argument
     for flag, known in (("--brokers", BROKERS), ("--workloads", WORKLOADS)):
         option(flag, type=some_of(known), default=known, metavar="A,B", help=", ".join(known))
+    option("--nodes", type=int, choices=(1, 3), default=1, help="3 compares replicated clusters")
     option("--repeat", type=int, default=1, metavar="N", help="run N rounds and print medians")
     option("--scale", type=float, default=1, help="multiply message counts; 0.02 is a smoke test")
     option("--apogee", type=Path, metavar="BINARY", help="measure this binary, and build none")
@@ -65,16 +68,19 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.repeat < 1 or not arguments.scale > 0:
         parser.error("--repeat and --scale must be above 0")
+    if arguments.nodes > 1:
+        arguments.brokers = [name for name in arguments.brokers if name in CLUSTERED]
+        arguments.workloads = [name for name in arguments.workloads if name in apogee_set.COUNTS]
     return arguments
 
 
 def prepare(
-    name: str, cache: Path, binary: Path | None
+    name: str, cache: Path, binary: Path | None, nodes: int
 ) -> tuple[Path, Callable[[Plan], Iterator[Row]]]:
     """Installs what a broker's turn needs. Returns its home, and what runs it."""
     match name:
         case "apogee":
-            return binary or install.apogee(), apogee.run
+            return binary or install.apogee(), apogee.run if nodes == 1 else apogee_set.run
         case "nats":
             return install.nats(cache), nats.run
         case "rabbitmq":
@@ -101,13 +107,15 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
     data.mkdir(parents=True, exist_ok=True)
     # Installing comes first, so that no compiler runs between two measurements.
     binary = arguments.apogee and arguments.apogee.resolve()
-    turns = {name: prepare(name, cache, binary) for name in arguments.brokers}
+    turns = {name: prepare(name, cache, binary, arguments.nodes) for name in arguments.brokers}
     if "rocketmq-grpc" in turns:
         isolate_network()
     for _ in range(arguments.repeat):
         for name, (home, run) in turns.items():
             with tempfile.TemporaryDirectory(prefix=f"data-{name}-", dir=data) as folder:
-                plan = Plan(home, Path(folder), arguments.workloads, arguments.scale)
+                plan = Plan(
+                    home, Path(folder), arguments.workloads, arguments.scale, arguments.nodes
+                )
                 for row in run(plan):
                     print(report.progress(row), file=sys.stderr)
                     yield row
@@ -130,9 +138,9 @@ def main() -> int:
     except KeyboardInterrupt:
         failure = "interrupted"
     if arguments.json:
-        print(report.as_json(rows, failure))
+        print(report.as_json(rows, failure, arguments.nodes))
     elif rows:
-        print(report.as_tables(rows, markdown=arguments.markdown))
+        print(report.as_tables(rows, arguments.nodes, markdown=arguments.markdown))
     if failure:
         print(f"error: {failure}", file=sys.stderr)
     return 1 if failure else 0

@@ -56,7 +56,7 @@ public class KafkaLoad {
 
     static void run(Job job) throws Exception {
         boolean synced = Set.of("lone", "many", "bulk", "small").contains(job.workload);
-        var topic = new NewTopic(job.topic(), 1, (short) 1);
+        var topic = new NewTopic(job.topic(), 1, (short) address.split(",").length);
         if (synced) topic.configs(Map.of("flush.messages", "1"));
         admin.createTopics(List.of(topic)).all().get();
         var untimed = new Job(job.workload, job.count, job.sizeBytes, false);

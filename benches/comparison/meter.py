@@ -23,11 +23,10 @@ SAMPLE_SECONDS = 0.05
 
 
 class Meter:
-    """CPU, device traffic and peak memory of one process over a `with` block."""
+    """CPU, device traffic and peak memory of some processes together over a `with` block."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._folder = Path(f"/proc/{pid}")
+    def __init__(self, *pids: int) -> None:
+        self._pids = pids
         self._stop = threading.Event()
         self._sampler = threading.Thread(target=self._sample_until_stopped, daemon=True)
         self._cpu_seconds = 0.0
@@ -37,7 +36,7 @@ class Meter:
         self.resident_mib = 0.0
 
     def __enter__(self) -> Self:
-        self._cpu_seconds = -_cpu_seconds(self._pid)
+        self._cpu_seconds = -sum(map(_cpu_seconds, self._pids))
         self._device_bytes = -self._number("io", "write_bytes")
         self._read_bytes = -self._number("io", "read_bytes")
         self._sampler.start()
@@ -47,7 +46,7 @@ class Meter:
         self._stop.set()
         self._sampler.join()
         if failure is None:
-            self._cpu_seconds += _cpu_seconds(self._pid)
+            self._cpu_seconds += sum(map(_cpu_seconds, self._pids))
             self._device_bytes += self._number("io", "write_bytes")
             self._read_bytes += self._number("io", "read_bytes")
             self.sample()
@@ -89,10 +88,14 @@ class Meter:
                 self.sample()
 
     def _number(self, file: str, name: str) -> int:
-        for line in (self._folder / file).read_text().splitlines():
-            if line.startswith(f"{name}:"):
-                return int(line.split()[1])
-        raise ProcessLookupError(f"the broker has ended: {self._folder / file} has no {name}")
+        return sum(_number(Path("/proc", str(pid), file), name) for pid in self._pids)
+
+
+def _number(file: Path, name: str) -> int:
+    for line in file.read_text().splitlines():
+        if line.startswith(f"{name}:"):
+            return int(line.split()[1])
+    raise ProcessLookupError(f"the broker has ended: {file} has no {name}")
 
 
 def _cpu_seconds(pid: int) -> float:
@@ -108,7 +111,7 @@ def timed_phases(broker: str, server: Child, load: Child) -> Iterator[Row]:
     while line := load.read_line():
         if json.loads(line) != {"phase": "start"}:
             raise load.failure("spoke out of turn", line)
-        with Meter(server.pid) as meter:
+        with Meter(*server.pids) as meter:
             began, load_before = time.perf_counter(), _cpu_seconds(load.pid)
             load.tell("")
             if not load.read_line():

@@ -22,6 +22,8 @@ class Plan:
     """An empty folder, deleted afterwards."""
     workloads: Sequence[str]
     scale: float
+    nodes: int = 1
+    """With more than one, every message is on all of them."""
 
     def scaled(self, count: int) -> int:
         """Whole thousands, so that batches and bulk acks come out even."""

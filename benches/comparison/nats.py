@@ -9,13 +9,13 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from .meter import Meter, idle_row
-from .model import SENDS, Plan, Row, body_bytes, expect_count
+from .model import SENDS, BenchmarkError, Plan, Row, body_bytes, expect_count
 from .process import LOOPBACK, Child, free_ports, output_of, start
 
 COUNTS = {
@@ -64,13 +64,32 @@ def run(plan: Plan) -> Iterator[Row]:
 @dataclass(frozen=True)
 class _Server:
     child: Child
-    client: list[str]
+    plan: Plan
+    port: int
     folder: Path
+
+    @property
+    def client(self) -> list[str]:
+        server = f"--server={LOOPBACK}:{self.port}"
+        return [str(self.plan.home / "nats"), "--no-context", server, "--timeout=30s"]
+
+    def at_leader(self) -> Self:
+        """Makes the stream, and saves its clients a hop by sending them to its leader."""
+
+        def is_made() -> bool:
+            with suppress(BenchmarkError):
+                return bool(self.send("bulk", 1000))
+            return False
+
+        self.child.wait_until("form a cluster", is_made)
+        leader = self._info("stream", "info", STREAM)["cluster"]["leader"]
+        return replace(self, port=int(leader.removeprefix("port-")))
 
     def send(self, workload: str, count: int) -> Row:
         payload = self.folder / "payload"
         payload.write_bytes(os.urandom(body_bytes(workload)))
         options = ["--create", "--purge", "--maxbytes", "4GB", "--payload", str(payload)]
+        options += [f"--replicas={self.plan.nodes}"]
         row = self.bench(workload, count, *options)
         stored = self._info("stream", "info", STREAM)["state"]["messages"]
         expect_count(f"NATS stream after {workload}", stored, count)
@@ -82,7 +101,7 @@ class _Server:
         results = self.folder / "results.csv"
         command = [*self.client, "bench", "js", *MODES[workload].split(), *options]
         command += ["--no-progress", f"--msgs={count}", f"--size={size_bytes}", f"--csv={results}"]
-        with Meter(self.child.pid) as meter:
+        with Meter(*self.child.pids) as meter:
             output_of(command)
         (figures,) = csv.DictReader(results.read_text().splitlines())
         # For `fast` the tool reports the gaps between acks, which are no latency.
@@ -110,14 +129,24 @@ class _Server:
 
 @contextmanager
 def _serve(plan: Plan, *, synced: bool) -> Iterator[_Server]:
-    (port,) = free_ports(1)
-    with tempfile.TemporaryDirectory(dir=plan.data) as name:
-        folder = Path(name)
-        jetstream = {"store_dir": name} | ({"sync_interval": "always"} if synced else {})
-        settings = folder / "nats.conf"
-        settings.write_text(json.dumps({"listen": f"{LOOPBACK}:{port}", "jetstream": jetstream}))
-        with start([plan.home / "nats-server", "--config", settings], stdout=None) as child:
-            child.wait_for_port(port)
-            child.require_loopback()
-            client = [str(plan.home / "nats"), "--no-context", f"--server={LOOPBACK}:{port}"]
-            yield _Server(child, [*client, "--timeout=30s"], folder)
+    ports = free_ports(2 * plan.nodes)
+    ports, route_ports = ports[: plan.nodes], ports[plan.nodes :]
+    with tempfile.TemporaryDirectory(dir=plan.data) as name, ExitStack() as running:
+        folder, children = Path(name), []
+        for port, route_port in zip(ports, route_ports, strict=True):
+            jetstream = {"store_dir": str(folder / str(port))}
+            jetstream |= {"sync_interval": "always"} if synced else {}
+            settings: dict[str, Any] = {"listen": f"{LOOPBACK}:{port}", "jetstream": jetstream}
+            if plan.nodes > 1:
+                routes = [f"nats-route://{LOOPBACK}:{other}" for other in route_ports]
+                cluster = {"name": "bench", "listen": f"{LOOPBACK}:{route_port}", "routes": routes}
+                settings |= {"server_name": f"port-{port}", "cluster": cluster}
+            file = folder / f"{port}.conf"
+            file.write_text(json.dumps(settings))
+            command = [plan.home / "nats-server", "--config", file]
+            children.append(running.enter_context(start([*map(str, command)], stdout=None)))
+            children[-1].wait_for_port(port)
+            children[-1].require_loopback()
+        children[0].companions = children[1:]
+        server = _Server(children[0], plan, ports[0], folder)
+        yield server if plan.nodes == 1 else server.at_leader()

@@ -34,6 +34,12 @@ class Child:
         self._log = log
         self._timed_out = False
         self.pid = process.pid
+        self.companions: Sequence[Child] = ()
+        """The other nodes of its cluster, whose costs count as its own."""
+
+    @property
+    def pids(self) -> list[int]:
+        return [self.pid, *(other.pid for other in self.companions)]
 
     def tell(self, line: str) -> None:
         assert self._process.stdin

@@ -8,7 +8,7 @@ import re
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +35,10 @@ def run(plan: Plan) -> Iterator[Row]:
             load = _Load(server, child)
             for workload, count in counts.items():
                 load.measure(workload, count // 2)
-                yield load.measure(workload, count)
+                row = load.measure(workload, count)
+                if row.device_ratio and row.device_ratio < plan.nodes:
+                    raise BenchmarkError(f"RabbitMQ did not store {workload} on every node")
+                yield row
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class _Load:
         return meter.row("rabbitmq", "drain", messages=count, rate=rate)
 
     def _test(self, options: str) -> tuple[Meter, str]:
-        with Meter(self.server.pid) as meter:
+        with Meter(*self.server.pids) as meter:
             return meter, self._ask(f"test --quorum-queue --queue {QUEUE} {options}")
 
     def _ask(self, request: str) -> str:
@@ -112,37 +115,60 @@ def _figures(pattern: str, output: str) -> list[float]:
 
 @contextmanager
 def _serve(plan: Plan) -> Iterator[tuple[Child, int]]:
-    port, distribution_port, epmd_port = free_ports(3)
+    """The first node, where each queue's leader is, as its clients connect there."""
+    epmd_port, *ports = free_ports(1 + 2 * plan.nodes)
     prefix = plan.home / "server"
-    settings = plan.data / "rabbitmq.conf"
-    settings.write_text(f"""\
-listeners.tcp.default = {LOOPBACK}:{port}
-distribution.listener.interface = {LOOPBACK}
-log.console = true
-log.file = false
-""")
-    environment: dict[str, str | int | Path] = {
-        "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}",
+    with ExitStack() as running:
+        # Erlang would start an epmd that stays behind, unless one is there already.
+        environment = _environment(plan, epmd_port)
+        epmd = start([prefix / "bin/epmd"], environment=environment, stdout=None)
+        servers = [running.enter_context(epmd)]
+        servers[0].wait_for_port(epmd_port)
+        servers[0].require_loopback()
+        for node in range(plan.nodes):
+            port, distribution_port = ports[2 * node : 2 * node + 2]
+            own = environment | _node(plan, node, port, distribution_port)
+            command = [str(prefix / "lib/rabbitmq/sbin/rabbitmq-server"), "-noinput"]
+            server = start(command, environment=own, folder=plan.data, stdout=None)
+            servers.append(running.enter_context(server))
+            servers[-1].wait_for_port(port)
+            servers[-1].require_loopback()
+        _, first, *first.companions = servers
+        yield first, ports[0]
+
+
+def _environment(plan: Plan, epmd_port: int) -> dict[str, str | int | Path]:
+    return {
+        "PATH": f"{plan.home / 'server/bin'}{os.pathsep}{os.environ['PATH']}",
         "HOME": plan.data,
         "ERL_EPMD_ADDRESS": LOOPBACK,
         "ERL_EPMD_PORT": epmd_port,
-        # Unlike the setting above, this also holds for the short-lived nodes of the start-up.
+        # Unlike the setting in a node's file, this also holds for the short-lived nodes of a start.
         "ERL_AFLAGS": "-kernel inet_dist_use_interface {127,0,0,1}",
-        "RABBITMQ_NODENAME": "bench@localhost",
-        "RABBITMQ_DIST_PORT": distribution_port,
-        "RABBITMQ_CONFIG_FILE": settings,
         "RABBITMQ_MNESIA_BASE": plan.data / "store",
         "RABBITMQ_LOG_BASE": plan.data / "log",
         "RABBITMQ_ENABLED_PLUGINS_FILE": plan.data / "plugins",
         # With this the script becomes the Erlang VM, so the process that we meter is the broker.
         "RABBITMQ_ALLOW_INPUT": "true",
     }
-    # Erlang would start an epmd that stays behind, unless one is there already.
-    with start([prefix / "bin/epmd"], environment=environment, stdout=None) as epmd:
-        epmd.wait_for_port(epmd_port)
-        epmd.require_loopback()
-        command = [str(prefix / "lib/rabbitmq/sbin/rabbitmq-server"), "-noinput"]
-        with start(command, environment=environment, folder=plan.data, stdout=None) as server:
-            server.wait_for_port(port)
-            server.require_loopback()
-            yield server, port
+
+
+def _node(plan: Plan, node: int, port: int, distribution_port: int) -> dict[str, str | int | Path]:
+    """Writes a node's settings. It joins those that were started before it."""
+    settings = plan.data / f"rabbitmq-{node}.conf"
+    members = "".join(
+        f"cluster_formation.classic_config.nodes.{nth + 1} = bench{nth}@localhost\n"
+        for nth in range(node + 1)
+    )
+    settings.write_text(f"""\
+listeners.tcp.default = {LOOPBACK}:{port}
+distribution.listener.interface = {LOOPBACK}
+log.console = true
+log.file = false
+cluster_formation.peer_discovery_backend = classic_config
+{members}""")
+    return {
+        "RABBITMQ_NODENAME": f"bench{node}@localhost",
+        "RABBITMQ_DIST_PORT": distribution_port,
+        "RABBITMQ_CONFIG_FILE": settings,
+    }

@@ -31,25 +31,25 @@ def progress(row: Row) -> str:
     return f"{row.broker} {row.workload}: {figure}"
 
 
-def as_json(rounds: Sequence[Row], failure: str | None) -> str:
+def as_json(rounds: Sequence[Row], failure: str | None, nodes: int) -> str:
     rows = _medians(rounds)
     document = {
         "rows": [asdict(row) for row in rows],
-        "targets": [asdict(each) | {"met": each.met} for each in outcomes(rows)],
+        "targets": [asdict(each) | {"met": each.met} for each in outcomes(rows, nodes)],
         "rounds": [asdict(row) for row in rounds],
         "failure": failure,
     }
     return json.dumps(document, indent=2)
 
 
-def as_tables(rounds: Sequence[Row], *, markdown: bool) -> str:
+def as_tables(rounds: Sequence[Row], nodes: int, *, markdown: bool) -> str:
     rows = _medians(rounds)
     figures = [
         [row.workload, row.broker, *(_number(getattr(row, name)) for name in COLUMNS)]
         for row in rows
     ]
     parts = [_table(["Workload", "Broker", *COLUMNS.values()], figures, 2, markdown=markdown)]
-    if targets := [_target_cells(each) for each in outcomes(rows)]:
+    if targets := [_target_cells(each) for each in outcomes(rows, nodes)]:
         parts += [
             NOTES,
             _table(["Apogee", "Measured", "Target", "Met"], targets, 1, markdown=markdown),

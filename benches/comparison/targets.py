@@ -37,6 +37,12 @@ AGAINST_PEERS: dict[str, tuple[float | None, float | None]] = {
 }
 # The least ratio to RocketMQ's speed, and of RocketMQ's CPU per message to Apogee's.
 Ratios = dict[str, tuple[float | None, float | None]]
+AGAINST_CLUSTERS: Ratios = {
+    "lone": (1, None),
+    "many": (2, None),
+    "bulk": (2, None),
+    "drain": (2, None),
+}
 OVER_REMOTING: Ratios = {
     "lone": (1, 5),
     "many": (2, 5),
@@ -60,12 +66,14 @@ AGAINST_ITSELF = (
 )
 
 
-def outcomes(rows: Sequence[Row]) -> list[Outcome]:
+def outcomes(rows: Sequence[Row], nodes: int) -> list[Outcome]:
     """Leaves out a target whose rows were not run."""
     ours = {row.workload: row for row in rows if row.broker == "apogee"}
     peers = [row for row in rows if not row.broker.startswith("apogee")]
+    if nodes > 1:
+        return [*_against_peers(ours, peers, AGAINST_CLUSTERS), *_in_trouble(ours)]
     found = [
-        *_against_peers(ours, peers),
+        *_against_peers(ours, peers, AGAINST_PEERS),
         *_against_rocketmq(rows, "Remoting", ("apogee-remoting", "rocketmq"), OVER_REMOTING),
         *_against_rocketmq(rows, "gRPC SDK", ("apogee-grpc", "rocketmq-grpc"), OVER_GRPC),
     ]
@@ -99,8 +107,10 @@ def _against_rocketmq(
             yield Outcome(what, theirs.cpu_us / ours.cpu_us, "x", least_saving)
 
 
-def _against_peers(ours: dict[str, Row], theirs: Sequence[Row]) -> Iterator[Outcome]:
-    for workload, (least_to_best, least_to_kafka) in AGAINST_PEERS.items():
+def _against_peers(
+    ours: dict[str, Row], theirs: Sequence[Row], targets: Ratios
+) -> Iterator[Outcome]:
+    for workload, (least_to_best, least_to_kafka) in targets.items():
         peers = {row.broker: _speed(row) for row in theirs if row.workload == workload}
         if workload not in ours or not peers:
             continue
@@ -114,6 +124,17 @@ def _against_peers(ours: dict[str, Row], theirs: Sequence[Row]) -> Iterator[Outc
         yield Outcome(what, speed / peers[best], "x", least_to_best)
         if "kafka" in peers:
             yield Outcome(f"{name} against kafka", speed / peers["kafka"], "x", least_to_kafka)
+
+
+def _in_trouble(ours: dict[str, Row]) -> Iterator[Outcome]:
+    for workload, row in ours.items():
+        base, _, trouble = workload.partition("-")
+        if trouble and base in ours:
+            what = f"{base} with a {trouble} follower against {base}"
+            yield Outcome(what, _speed(row) / _speed(ours[base]), "x", at_least=0.8)
+    for workload, limit_ms in (("kill", 2000), ("handover", 200)):
+        if workload in ours and (pause_ms := ours[workload].ready_ms):
+            yield Outcome(f"{workload}: longest pause of sends", pause_ms, " ms", under=limit_ms)
 
 
 def _absolute(ours: dict[str, Row]) -> Iterator[Outcome]:

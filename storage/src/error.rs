@@ -24,6 +24,12 @@ pub enum StoreError {
     ForeignFolder { folder: PathBuf, example: String },
 
     #[error(
+        "{folder} belongs to node {node} of a replica set, and a lone broker would split from it; \
+         pass --node {node} and --peers, or copy it to a lone broker's with `apogee store salvage`"
+    )]
+    InSet { folder: PathBuf, node: u64 },
+
+    #[error(
         "{folder} is a backup, which a broker would change; \
          copy it to a data folder with `apogee store restore`"
     )]

@@ -49,7 +49,10 @@ pub fn start(
     settings: Arc<Settings>,
 ) -> Stored<(Arc<Log>, Threads)> {
     let (mut ledger, flush) = (Ledger::default(), options.flush);
-    let opened = apogee_storage::open(disk, options, index::describe, &mut ledger)?;
+    let opened = apogee_storage::open(disk.clone(), options, index::describe, &mut ledger)?;
+    if let Some(seat) = opened.store.seat() {
+        return Err(StoreError::InSet { folder: disk.path().into(), node: seat.node });
+    }
     opened.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
     let mut clock = Clock::new(system_now(), ledger.time());
     let mut sequencer =

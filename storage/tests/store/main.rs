@@ -7,5 +7,6 @@ mod failures;
 mod files;
 mod model;
 mod queries;
+mod replication;
 mod rig;
 mod snapshots;

@@ -63,6 +63,7 @@ pub struct Figures {
     seconds: f64,
     median_us: Option<f64>,
     p99_us: Option<f64>,
+    max_us: Option<f64>,
     handler_ms: Option<f64>,
 }
 
@@ -75,6 +76,7 @@ impl Figures {
             seconds: elapsed.as_secs_f64(),
             median_us: work.latencies.percentile_us(50),
             p99_us: work.latencies.percentile_us(99),
+            max_us: work.latencies.percentile_us(100),
             handler_ms: work.handler.map(|mean| mean.as_secs_f64() * 1e3),
         }
     }
@@ -92,6 +94,7 @@ impl Figures {
             "rate": self.rate(),
             "median_us": self.median_us,
             "p99_us": self.p99_us,
+            "max_us": self.max_us,
             "handler_ms": self.handler_ms,
         })
     }

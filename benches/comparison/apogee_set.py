@@ -1,0 +1,110 @@
+"""Three nodes of Apogee: the usual workloads, with a follower dead or slow, and through failovers."""
+
+import json
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from .apogee import Server
+from .model import Plan, Row
+from .process import LOOPBACK, Child, free_ports, output_of, start
+
+COUNTS = {
+    "lone": 10_000,
+    "many": 400_000,
+    "bulk": 1_500_000,
+    "drain": 1_500_000,
+    "many-dead": 400_000,
+    "many-slow": 400_000,
+    "bulk-dead": 1_500_000,
+    "bulk-slow": 1_500_000,
+    "kill": 0,
+    "handover": 0,
+}
+# A slow follower runs for this share of each period.
+SLOW_SHARE, SLOW_PERIOD_SECONDS = 0.1, 0.1
+FAILOVERS = 5
+
+
+def run(plan: Plan) -> Iterator[Row]:
+    for workload, count in plan.counts(COUNTS).items():
+        if workload in ("kill", "handover"):
+            pause_ms = max(_pause_ms(plan, workload) for _ in range(FAILOVERS))
+            yield Row("apogee", workload, ready_ms=pause_ms)
+            continue
+        base, _, trouble = workload.partition("-")
+        with _serve(plan) as (leader, followers), ExitStack() as troubles:
+            if trouble == "dead":
+                followers.pop().kill()
+            elif trouble == "slow":
+                troubles.enter_context(_slowed(followers[0]))
+            leader.child.companions = followers
+            rows = leader.bench(base, count)
+        yield from (replace(row, workload=workload) for row in rows)
+        os.sync()
+
+
+@contextmanager
+def _serve(plan: Plan) -> Iterator[tuple[Server, list[Child]]]:
+    """The leader, whose commands are given every node's address, and the followers."""
+    addresses = {node: f"{LOOPBACK}:{port}" for node, port in enumerate(free_ports(plan.nodes), 1)}
+    peers = ",".join(f"{node}={address}" for node, address in addresses.items())
+    with tempfile.TemporaryDirectory(dir=plan.data) as folder, ExitStack() as running:
+        children: dict[int, Child] = {}
+        for node in addresses:
+            options = [f"--node={node}", f"--peers={peers}", f"--data={Path(folder, str(node))}"]
+            command = [str(plan.home), "serve", *options, "--remoting=off", "--http=off"]
+            children[node] = running.enter_context(start(command))
+            children[node].read_line()
+            children[node].require_loopback()
+        everyone = ",".join(addresses.values())
+
+        def leader() -> int:
+            status = output_of([plan.home, "cluster", "status", "--json", "--server", everyone])
+            return int(json.loads(status).get("leader") or 0)
+
+        children[1].wait_until("elect a leader", lambda: leader() != 0)
+        first = children.pop(leader())
+        yield Server(first, plan.home, everyone, "", 0, ""), list(children.values())
+
+
+@contextmanager
+def _slowed(child: Child) -> Iterator[None]:
+    done = threading.Event()
+
+    def throttle() -> None:
+        while not done.wait(SLOW_PERIOD_SECONDS * SLOW_SHARE):
+            os.kill(child.pid, signal.SIGSTOP)
+            time.sleep(SLOW_PERIOD_SECONDS * (1 - SLOW_SHARE))
+            os.kill(child.pid, signal.SIGCONT)
+
+    thread = threading.Thread(target=throttle)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _pause_ms(plan: Plan, workload: str) -> float:
+    """The longest that a lone send waits while the lead passes on. Every send is checked."""
+    with _serve(plan) as (leader, _):
+        command = leader.command("bench", "lone", "--duration=3s", "--json", "--step")
+        with start(command) as load:
+            load.read_line()
+            load.tell("")
+            time.sleep(0.5)
+            if workload == "kill":
+                leader.child.kill()
+            else:
+                output_of(leader.command("cluster", "lead"))
+            load.read_line()
+            load.tell("")
+            return float(json.loads(load.finish())["max_us"]) / 1000
