@@ -38,6 +38,7 @@ COUNTS = {
     "sql": 2_000_000,
     "timers": 50_000,
     "transactions": 200_000,
+    "clean": 3_000_000,
     "many-watched": 600_000,
     "bulk-watched": 3_000_000,
     "drain-watched": 2_000_000,
@@ -113,12 +114,24 @@ def _on_one_broker(plan: Plan, folder: Path, workload: str, count: int) -> list[
             return [idle_row("apogee", server.child, server.ready_seconds)]
         if workload == "command-line":
             return [_send_lines(server, folder, count), _consume(server, count)]
+        if workload == "clean":
+            # With less than two segments there is too little to time.
+            return _clean(server, count) if count >= COUNTS[workload] else []
         if workload in VARIANTS:
             base, *options = VARIANTS[workload]
             return [replace(row, workload=workload) for row in server.bench(base, count, *options)]
         if workload in BACKLOGS:
             return server.bench(workload, count, f"--backlog={plan.scaled(BACKLOGS[workload])}")
         return server.bench(workload, count)
+
+
+def _clean(server: Server, count: int) -> list[Row]:
+    """Its sends are timed in slices between which it waits, so no meter runs."""
+    lines = output_of(server.command("bench", "clean", f"--count={count}", "--json")).splitlines()
+    return [
+        Row("apogee", it["workload"], it["rate"], it["median_us"], it["p99_us"])
+        for it in map(json.loads, lines)
+    ]
 
 
 def _send_lines(server: Server, folder: Path, count: int) -> Row:

@@ -153,6 +153,11 @@ def _absolute(ours: dict[str, Row]) -> Iterator[Outcome]:
         if name.startswith("listing-") and listing.ready_ms:
             yield Outcome(f"{name}: slowest answer", listing.ready_ms, " ms", under=200)
 
+    for name in ("clean-lone", "clean-many"):
+        during, before = row(name).p99_us, row(f"{name}-baseline").p99_us
+        if during and before:
+            yield Outcome(f"{name}: p99 against its baseline", during / before, "x", under=2)
+
     stuck, free = row("stuck-key").heap_mib, row("stuck-key-baseline").heap_mib
     timers = row("timers")
     timers_heap = timers.heap_mib and max(timers.heap_mib, row("timers-fill").heap_mib or 0)
