@@ -74,9 +74,10 @@ impl Lane {
     pub(super) fn level_scanned(&mut self, level: usize, scan: &Scan, context: Context<'_>) {
         for stretch in &scan.stretches {
             for offsets in self.progress.passed.gaps(stretch.offsets.clone()) {
-                self.levels[level].found.insert(offsets.clone());
-                self.promote(offsets.clone());
-                self.admit_ahead(offsets, context);
+                let Level { found, ready, .. } = &mut self.levels[level];
+                found.insert(offsets.clone());
+                ready.extend(self.ready.plain.take(offsets.clone()));
+                self.admit_ahead(offsets, level, context);
             }
         }
         self.levels[level].unscanned.start = self.progress.passed.first_gap(scan.offsets.end);
@@ -92,9 +93,16 @@ impl Lane {
     }
 
     pub(super) fn finish_in_levels(&mut self, offsets: &Range<u64>) {
-        for level in &mut self.levels {
-            level.found.remove(offsets.clone());
-            level.ready.remove(offsets.clone());
+        // They are mostly of the highest level that has any.
+        let mut left = offsets.end - offsets.start;
+        for Level { found, ready, .. } in self.levels.iter_mut().rev() {
+            let before = found.count();
+            found.remove(offsets.clone());
+            ready.remove(offsets.clone());
+            left -= before - found.count();
+            if left == 0 {
+                return;
+            }
         }
     }
 

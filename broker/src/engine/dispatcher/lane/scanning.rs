@@ -49,9 +49,13 @@ impl Lane {
 
     /// The parts of `offsets` that are unfinished, and that no scan has met.
     pub fn unmet(&self, offsets: Range<u64>) -> Vec<Range<u64>> {
-        let unpassed = self.progress.passed.gaps(offsets.start.max(self.cursor)..offsets.end);
-        let unlent = unpassed.into_iter().flat_map(|gap| self.inherited.gaps(gap));
-        unlent.flat_map(|gap| self.plain.gaps(gap)).collect()
+        let mut gaps = self.progress.passed.gaps(offsets.start.max(self.cursor)..offsets.end);
+        if offsets.start < self.met_end {
+            for met in [&self.inherited, &self.plain].into_iter().filter(|met| !met.is_empty()) {
+                gaps = gaps.into_iter().flat_map(|gap| met.gaps(gap)).collect();
+            }
+        }
+        gaps
     }
 
     pub fn scanned(&mut self, scan: Scan, context: Context<'_>) {
@@ -64,10 +68,15 @@ impl Lane {
     }
 
     /// Takes in hand those of `offsets` that no scan has met. They must have no key.
-    pub(super) fn admit_ahead(&mut self, offsets: Range<u64>, context: Context<'_>) {
+    pub(super) fn admit_ahead(&mut self, offsets: Range<u64>, level: usize, context: Context<'_>) {
         for offsets in self.unmet(offsets) {
             self.met_end = self.met_end.max(offsets.end);
-            self.admit(offsets, None, context);
+            if level > 0 && !self.progress.retries.overlaps(&offsets) {
+                self.plain.insert(offsets.clone());
+                self.levels[level].ready.insert(offsets);
+            } else {
+                self.admit(offsets, None, context);
+            }
         }
     }
 
@@ -75,7 +84,7 @@ impl Lane {
     fn identify(&mut self, scan: &Scan, context: Context<'_>) {
         for Stretch { offsets, key } in &scan.stretches {
             if key.is_none() {
-                self.admit_ahead(offsets.clone(), context);
+                self.admit_ahead(offsets.clone(), 0, context);
             } else if offsets.end <= self.restored_at_max {
                 self.restored_at = self.restored_at.max(offsets.end);
             }
