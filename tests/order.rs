@@ -418,3 +418,22 @@ async fn adding_queues_moves_no_key() {
     assert_eq!(homes.len(), 30);
     assert_eq!(homes.iter().map(|&(_, queue)| queue).collect::<BTreeSet<_>>(), [0, 1, 2].into());
 }
+
+#[tokio::test]
+async fn a_keyed_delivery_fits_the_limit_that_grpc_clients_have_by_default() {
+    let broker = Broker::start();
+    let api = broker.api();
+    // Tiny messages first, so that the broker expects many of the larger ones to fit.
+    let body = |nth: u32| if nth < 2000 { String::new() } else { "x".repeat(180) };
+    api.send("t", (0..40_000).map(|nth| keyed(nth, body(nth)))).await;
+    let mut member = api.join(Join { prefetch: 65_536, ..joining("t", "g") }).await.unwrap();
+    let (mut count, mut largest_bytes) = (0, 0);
+    while count < 40_000 {
+        let delivery = member.next().await.unwrap();
+        // At worst each message has an envelope of its own.
+        let bytes = |item: &Item| prost::Message::encoded_len(&item.message) + 53;
+        largest_bytes = largest_bytes.max(delivery.iter().map(bytes).sum());
+        count += delivery.len();
+    }
+    assert!((2 << 20..4 << 20).contains(&largest_bytes), "{largest_bytes} bytes");
+}

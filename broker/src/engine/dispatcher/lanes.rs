@@ -156,6 +156,10 @@ impl Lanes {
         result
     }
 
+    pub fn has_keys(&self) -> bool {
+        self.keys > 0
+    }
+
     /// The lowest level that may be delivered, as none above it has messages yet to be found.
     pub fn floor(&self) -> usize {
         let unscanned = self.unscanned.iter().rposition(|&lanes| lanes > 0);

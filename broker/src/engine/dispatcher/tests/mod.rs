@@ -4,7 +4,10 @@ mod promises;
 
 use std::collections::{HashMap, HashSet};
 
-use apogee_proto::{batch, v1::Outcome};
+use apogee_proto::{
+    batch,
+    v1::{self, Outcome},
+};
 use apogee_storage::{Payload, Replay, StoredRun, TopicId};
 use prost::Message as _;
 
