@@ -145,10 +145,8 @@ impl Lane {
             return offsets.end;
         };
         let restored = self.restored_at.min(offsets.end).saturating_sub(offsets.start) as usize;
-        let share = match restored {
-            0 => self.key_share(context),
-            _ => self.keys.in_hand() + restored,
-        };
+        let owed = if restored == 0 { 0 } else { self.keys.in_hand() + restored };
+        let share = self.key_share(context).max(owed);
         let admitted = self.keys.admit(key, offsets.clone(), share);
         if admitted.is_head {
             self.schedule_head(offsets.start, key, context);

@@ -388,6 +388,7 @@ impl World {
                 lane.progress,
                 "the ledger follows the lane"
             );
+            assert!(self.order != Order::Queue || lane.progress.behind.is_empty(), "lag misses it");
             self.most_behind = self.most_behind.max(lane.progress.behind.len());
         }
     }
