@@ -76,7 +76,8 @@ pub struct SettingFlags {
     /// Whether groups dead-letter expired messages, or only count them [new topic: false]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     dead_letter_expired: Option<bool>,
-    /// Store a Remoting send once if its id and body repeat within this time, or 'off' [new topic: off]
+    /// Store a RocketMQ client's send once if its id and body repeat within this time. With 'off',
+    /// only the gRPC SDKs have a window, of a minute [new topic: off]
     #[arg(long, value_name = "DURATION", value_parser = window)]
     dedup_window: Option<Duration>,
     #[command(flatten)]

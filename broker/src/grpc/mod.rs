@@ -5,6 +5,7 @@
 mod admin;
 mod broker;
 mod cluster;
+mod gathering;
 mod receipt;
 mod streams;
 mod users;
@@ -15,6 +16,7 @@ use apogee_proto::v1::{
     self, admin_server::AdminServer, broker_server::BrokerServer, cluster_server::ClusterServer,
     users_server::UsersServer,
 };
+use futures_util::TryStreamExt;
 use tokio::sync::Semaphore;
 use tonic::{
     Code, Request, Response, Status,
@@ -98,7 +100,10 @@ pub async fn serve(gates: Gates, listener: Listener) -> Result<(), tonic::transp
         .add_service(health_service)
         .add_service(reflection().build_v1().expect("the descriptors are valid"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are valid"))
-        .serve_with_incoming_shutdown(listener.incoming(), gates.stopping())
+        .serve_with_incoming_shutdown(
+            listener.incoming().map_ok(gathering::Gathering::new),
+            gates.stopping(),
+        )
         .await
 }
 

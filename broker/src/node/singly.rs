@@ -23,6 +23,8 @@ pub struct Attendee(Mutex<Attendance>);
 #[derive(Clone, Copy, Debug)]
 pub enum Settlement {
     Ack,
+    /// An ack whose consumer works on without waiting for it.
+    UnhurriedAck,
     /// Retry after this long, or else after the group's back-off.
     Nack(Option<Duration>),
     /// Keep it for this long from now.
@@ -114,13 +116,14 @@ impl Node {
             };
             Box::pin(dispatch.prepare_for(&[ack])).await?;
         }
-        let settled = dispatch.with_logged(|dispatcher, now| {
+        let settle = |dispatcher: &mut Dispatcher, now| {
             let tenure = dispatcher.tenure(ticket)?;
             let mut burial = None;
             match (tenure, settlement) {
-                (Tenure::Held | Tenure::Interrupted, Settlement::Ack) => {
-                    apply(dispatcher, answer(ticket, Outcome::Ack, None), now)?
-                }
+                (
+                    Tenure::Held | Tenure::Interrupted,
+                    Settlement::Ack | Settlement::UnhurriedAck,
+                ) => apply(dispatcher, answer(ticket, Outcome::Ack, None), now)?,
                 (Tenure::Held, Settlement::Nack(delay)) => {
                     apply(dispatcher, answer(ticket, Outcome::Nack, delay), now)?
                 }
@@ -132,7 +135,11 @@ impl Node {
                 _ => {}
             }
             Ok::<_, Error>((tenure, burial))
-        });
+        };
+        let settled = match settlement {
+            Settlement::UnhurriedAck => dispatch.with_gathered(settle).await,
+            _ => dispatch.with_logged(settle),
+        };
         let (outcome, pending) = settled?.split();
         let (tenure, burial) = outcome?;
         if let Some(burial) = burial {

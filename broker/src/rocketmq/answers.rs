@@ -65,10 +65,14 @@ pub(super) async fn ack(call: &Call, request: AckMessageRequest) -> Answer<Reply
         )));
     }
     let (mut entries, mut last) = (Vec::with_capacity(request.entries.len()), None);
+    let lone = request.entries.len() == 1;
     for entry in request.entries {
         let acked = async {
             let receipt = names.receipt(&entry.receipt_handle)?;
-            match names.settle(call, receipt, Settlement::Ack).await? {
+            // Java's push consumer waits for an ack only to keep order.
+            let unhurried = receipt.pushed && !receipt.fifo && lone && call.sdk() == Sdk::Java;
+            let ack = if unhurried { Settlement::UnhurriedAck } else { Settlement::Ack };
+            match names.settle(call, receipt, ack).await? {
                 Some(pending) if *pending.peek() != Tenure::Lost => last = Some(pending),
                 _ => stale(call, receipt)?,
             }

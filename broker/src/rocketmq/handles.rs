@@ -30,6 +30,8 @@ pub struct Receipt {
     pub ticket: Ticket,
     /// It went to a push consumer.
     pub pushed: bool,
+    /// Its consumer handles a batch in order.
+    pub fifo: bool,
 }
 
 impl Receipt {
@@ -40,7 +42,7 @@ impl Receipt {
         fields.put_u32(self.ticket.queue.0);
         fields.put_u64(self.ticket.offset);
         fields.put_u32(self.ticket.attempt);
-        fields.put_u8(self.pushed.into());
+        fields.put_u8(u8::from(self.pushed) | u8::from(self.fifo) << 1);
         seal(Kind::Receipt, topic, fields)
     }
 
@@ -54,7 +56,8 @@ impl Receipt {
             offset: fields.get_u64(),
             attempt: fields.get_u32(),
         };
-        Some(Self { generation, ticket, pushed: fields.get_u8() != 0 })
+        let flags = fields.get_u8();
+        Some(Self { generation, ticket, pushed: flags & 1 != 0, fifo: flags & 2 != 0 })
     }
 }
 

@@ -27,7 +27,6 @@ use std::{
 };
 
 use apogee_proto::rocketmq::Code;
-use tokio::sync::Semaphore;
 use tonic::{
     body::Body,
     codegen::{BoxFuture, http},
@@ -38,14 +37,9 @@ use self::{
     call::Call,
     clients::Clients,
     status::{Answer, Refusal},
-    wire::{Frames, Reply},
+    wire::{Budget, Frames, Reply},
 };
 use crate::{engine::limits::abridged, node::Gate};
-
-/// Of any request but a send.
-const REQUEST_BYTES_MAX: usize = 256 << 10;
-/// A request is read whole before it can be made to wait, so all of them together need a bound.
-const REQUESTS_BYTES_MAX: usize = 512 << 20;
 
 /// The gRPC service `apache.rocketmq.v2.MessagingService`.
 #[derive(Clone, Debug)]
@@ -57,18 +51,19 @@ struct Front {
     gate: Gate,
     clients: Clients,
     askers: transactions::Askers,
-    request_bytes: Arc<Semaphore>,
+    sends: Budget,
+    others: Budget,
 }
 
 impl Service {
     /// Serves the node until it stops. Call it within a tokio runtime.
     pub fn new(gate: Gate) -> Self {
-        let request_bytes = Arc::new(Semaphore::new(REQUESTS_BYTES_MAX));
         let front = Arc::new(Front {
+            sends: Budget::for_sends(gate.settings().request_bytes_max()),
+            others: Budget::for_others(),
             gate,
             askers: Default::default(),
             clients: Clients::default(),
-            request_bytes,
         });
         let own = front.clone();
         tokio::spawn(async move {
@@ -105,11 +100,8 @@ impl tower::Service<http::Request<Body>> for Service {
 async fn answer(front: &Arc<Front>, request: http::Request<Body>) -> Answer<Reply> {
     let (head, body) = request.into_parts();
     let method = head.uri.path().rsplit('/').next().unwrap_or_default();
-    let bytes_max = match method {
-        "SendMessage" => front.gate.settings().request_bytes_max(),
-        _ => REQUEST_BYTES_MAX,
-    };
-    let mut frames = Frames::new(body, bytes_max, front.request_bytes.clone());
+    let is_send = method == "SendMessage";
+    let mut frames = Frames::new(body, if is_send { &front.sends } else { &front.others }.clone());
     if method == "Telemetry" {
         return telemetry::open(Call::new(front, head)?, frames);
     }
@@ -117,10 +109,10 @@ async fn answer(front: &Arc<Front>, request: http::Request<Body>) -> Answer<Repl
     {
         front.gate.check_leads()?;
     }
-    let (uri, is_large) = (head.uri.clone(), bytes_max > REQUEST_BYTES_MAX);
+    let uri = head.uri.clone();
     let call = match Call::new(front, head) {
         // A stranger's send is not read.
-        Err(refusal) if is_large => return Err(refusal),
+        Err(refusal) if is_send => return Err(refusal),
         call => call,
     };
     let request = frames.only().await?;

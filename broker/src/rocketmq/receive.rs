@@ -50,8 +50,8 @@ pub(super) async fn receive(call: &Call, request: ReceiveMessageRequest) -> Answ
     caller.check_consumable(&group, &topic)?;
 
     let told = client.fifo.get().copied().filter(|_| pushed);
-    let fifo = || routes::is_fifo_group(call, &group);
-    let packing = match (told.map_or_else(fifo, Ok)?, pushed) {
+    let fifo = told.map_or_else(|| routes::is_fifo_group(call, &group), Ok)?;
+    let packing = match (fifo, pushed) {
         (false, _) => Packing::Heads,
         (true, false) => Packing::Stretches,
         (true, true) => Packing::OneKey,
@@ -81,7 +81,7 @@ pub(super) async fn receive(call: &Call, request: ReceiveMessageRequest) -> Answ
         store_host: call.ends.local.to_string(),
         body_bytes_max: caller.settings().message_bytes_max,
     };
-    let lent = Lent { outbound, topic, generation, lease, pushed };
+    let lent = Lent { outbound, topic, generation, lease, pushed, fifo };
     Ok(Reply::stream(futures_util::stream::iter(lent.pieces(&deliveries, caller.time().0))))
 }
 
@@ -92,6 +92,7 @@ struct Lent {
     generation: Generation,
     lease: Duration,
     pushed: bool,
+    fifo: bool,
 }
 
 impl Lent {
@@ -132,7 +133,8 @@ impl Lent {
     fn write(&self, message: v1::Message, place: Place, ticket: Ticket) -> Content {
         let mut message = self.outbound.write(message, place);
         let system = message.system_properties.get_or_insert_default();
-        let receipt = Receipt { generation: self.generation, ticket, pushed: self.pushed };
+        let receipt =
+            Receipt { generation: self.generation, ticket, pushed: self.pushed, fifo: self.fifo };
         system.receipt_handle = Some(receipt.write(&self.topic));
         system.invisible_duration = Some(outbound::span(self.lease.as_millis() as u64));
         system.delivery_attempt = Some(ticket.attempt.min(i32::MAX as u32) as i32);

@@ -54,15 +54,18 @@ impl From<Error> for Refusal {
                     format!("there is no topic {name:?}; `apogee topic add {name}` creates it");
                 return Self::new(Code::TopicNotFound, cause);
             }
+            (Error::Overloaded { limit_bytes }, _) => {
+                let cause =
+                    format!("requests of {limit_bytes} bytes are under way already; try again");
+                return Self::new(Code::TooManyRequests, cause);
+            }
             (Error::InvalidName { kind: "topic", .. }, _) => Code::IllegalTopic,
             (Error::InvalidName { .. }, _) => Code::IllegalConsumerGroup,
             (Error::NoGroup(_), _) => Code::ConsumerGroupNotFound,
             (Error::MessageTooLarge { .. }, _) => Code::MessageBodyTooLarge,
             (Error::SignIn(_) | Error::Denied { .. }, _) => Code::Unauthorized,
             (Error::Closed { .. }, _) => Code::Forbidden,
-            (Error::Overloaded { .. }, _) | (_, ErrorCode::LimitReached | ErrorCode::NoRoom) => {
-                Code::TooManyRequests
-            }
+            (_, ErrorCode::LimitReached | ErrorCode::NoRoom) => Code::TooManyRequests,
             (_, ErrorCode::TooLarge) => Code::PayloadTooLarge,
             (_, ErrorCode::NotFound) => Code::NotFound,
             (_, ErrorCode::InvalidFilter) => Code::IllegalFilterExpression,

@@ -18,72 +18,119 @@ use hyper::{
     header::{CONTENT_TYPE, HeaderName, HeaderValue},
 };
 use prost::Message;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-use super::{
-    REQUESTS_BYTES_MAX,
-    status::{Answer, Refusal},
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, timeout_at},
 };
+
+use super::status::{Answer, Refusal};
 use crate::engine::Error;
 
 const PREFIX_BYTES: usize = 5;
+const SENDS_BYTES_MAX: usize = 512 << 20;
+const OTHER_BYTES_MAX: usize = 256 << 10;
+const OTHERS_BYTES_MAX: usize = 64 << 20;
 /// How long a request may take to arrive. The SDKs give up after 3 s.
 const ARRIVAL_MAX: Duration = Duration::from_secs(30);
 const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 
-/// The messages of a request. What it has read counts against a budget until it reads on.
+/// Bounds one kind of request, each by itself and all together.
+#[derive(Clone, Debug)]
+pub struct Budget {
+    each_bytes_max: usize,
+    all_bytes_max: usize,
+    left: Arc<Semaphore>,
+    /// They may wait for the disk, so they count even once they are whole.
+    waiting: bool,
+}
+
+impl Budget {
+    pub fn for_sends(each_bytes_max: usize) -> Self {
+        Self::new(each_bytes_max, SENDS_BYTES_MAX, true)
+    }
+
+    /// Those that come in one piece take nothing from it, so acks flow whatever else has stalled.
+    pub fn for_others() -> Self {
+        Self::new(OTHER_BYTES_MAX, OTHERS_BYTES_MAX, false)
+    }
+
+    fn new(each_bytes_max: usize, all_bytes_max: usize, waiting: bool) -> Self {
+        Self {
+            each_bytes_max,
+            all_bytes_max,
+            left: Arc::new(Semaphore::new(all_bytes_max)),
+            waiting,
+        }
+    }
+}
+
+/// The messages of a request. The latest one counts against a budget until the next is asked for.
 #[derive(Debug)]
 pub struct Frames {
     body: tonic::body::Body,
-    bytes_max: usize,
     /// What has arrived and is not yet part of a message.
     unread: Bytes,
-    /// The start of a message that came in pieces.
+    /// The start of a message that comes in pieces.
     partial: BytesMut,
-    budget: Arc<Semaphore>,
+    /// By when the awaited message must be whole. A stream may be silent between messages.
+    deadline: Option<Instant>,
+    budget: Budget,
     charged: Option<OwnedSemaphorePermit>,
 }
 
 impl Frames {
-    pub fn new(body: tonic::body::Body, bytes_max: usize, budget: Arc<Semaphore>) -> Self {
+    pub fn new(body: tonic::body::Body, budget: Budget) -> Self {
         let (unread, partial) = Default::default();
-        Self { body, bytes_max, unread, partial, budget, charged: None }
+        Self { body, unread, partial, deadline: None, budget, charged: None }
     }
 
     /// The message of a unary call.
     pub async fn only(&mut self) -> Answer<Bytes> {
-        let Ok(message) = tokio::time::timeout(ARRIVAL_MAX, self.next()).await else {
-            let cause = format!("the request did not arrive within {ARRIVAL_MAX:?}; send it again");
-            return Err(Refusal::new(Code::RequestTimeout, cause));
-        };
-        message?.ok_or_else(|| unreadable("it is empty"))
+        self.deadline = Some(Instant::now() + ARRIVAL_MAX);
+        self.next().await?.ok_or_else(|| unreadable("it is empty"))
     }
 
     /// The next message, or `None` once the client has ended the request. Safe to cancel.
     pub async fn next(&mut self) -> Answer<Option<Bytes>> {
-        if self.unread.is_empty() && self.partial.is_empty() {
+        if self.partial.is_empty() {
             self.charged = None;
         }
         loop {
             if let Some(message) = self.take_message()? {
+                self.deadline = None;
+                self.charge(if self.budget.waiting { message.len() } else { 0 })?;
                 return Ok(Some(message));
             }
-            let Some(frame) = poll_fn(|context| Pin::new(&mut self.body).poll_frame(context)).await
-            else {
-                return if self.partial.is_empty() {
-                    Ok(None)
-                } else {
-                    Err(unreadable("it is cut short"))
-                };
+            if !self.partial.is_empty() {
+                self.deadline.get_or_insert_with(|| Instant::now() + ARRIVAL_MAX);
+                self.charge(self.partial.len())?;
+            }
+            let frame = poll_fn(|context| Pin::new(&mut self.body).poll_frame(context));
+            let frame = match self.deadline {
+                Some(deadline) => timeout_at(deadline, frame).await.map_err(|_| too_slow())?,
+                None => frame.await,
             };
-            self.unread = frame.map_err(unreadable)?.into_data().unwrap_or_default();
-            let more = self.budget.clone().try_acquire_many_owned(self.unread.len() as u32);
-            let more = more.map_err(|_| Error::Overloaded { limit_bytes: REQUESTS_BYTES_MAX })?;
-            match &mut self.charged {
-                Some(charged) if !self.partial.is_empty() => charged.merge(more),
-                charged => *charged = Some(more),
+            match frame {
+                Some(frame) => {
+                    self.unread = frame.map_err(unreadable)?.into_data().unwrap_or_default()
+                }
+                None if self.partial.is_empty() => return Ok(None),
+                None => return Err(unreadable("it is cut short")),
             }
         }
+    }
+
+    /// Raises what it has taken from the budget to `bytes`.
+    fn charge(&mut self, bytes: usize) -> Answer<()> {
+        let taken = self.charged.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        if bytes > taken {
+            let more = self.budget.left.clone().try_acquire_many_owned((bytes - taken) as u32);
+            let limit_bytes = self.budget.all_bytes_max;
+            let mut more = more.map_err(|_| Error::Overloaded { limit_bytes })?;
+            self.charged.take().into_iter().for_each(|earlier| more.merge(earlier));
+            self.charged = Some(more);
+        }
+        Ok(())
     }
 
     /// A message that came in one piece is not copied.
@@ -108,16 +155,21 @@ impl Frames {
 
     /// The size of the message that `bytes` begin, with its prefix, once that has arrived.
     fn framed_size(&self, bytes: &[u8]) -> Option<Answer<usize>> {
-        let mut prefix = bytes.get(..PREFIX_BYTES)?;
+        let (mut prefix, bytes_max) = (bytes.get(..PREFIX_BYTES)?, self.budget.each_bytes_max);
         Some(match (prefix.get_u8(), prefix.get_u32() as usize) {
-            (0, size) if size <= self.bytes_max => Ok(PREFIX_BYTES + size),
+            (0, size) if size <= bytes_max => Ok(PREFIX_BYTES + size),
             (0, size) => Err(Refusal::new(
                 Code::PayloadTooLarge,
-                format!("the request is {size} bytes and may be {}; split it", self.bytes_max),
+                format!("the request is {size} bytes and may be {bytes_max}; split it"),
             )),
             _ => Err(Refusal::new(Code::Unsupported, "turn off gRPC's compression of requests")),
         })
     }
+}
+
+fn too_slow() -> Refusal {
+    let cause = format!("the request did not arrive within {ARRIVAL_MAX:?}; send it again");
+    Refusal::new(Code::RequestTimeout, cause)
 }
 
 pub fn decode<T: Message + Default>(bytes: Bytes) -> Answer<T> {

@@ -1,9 +1,9 @@
 //! Requests that are not the protocol's, and clients that cost the broker more than they should.
 
-use std::{convert::Infallible, future::poll_fn, pin::Pin};
+use std::{collections::BTreeSet, convert::Infallible, future::poll_fn, pin::Pin};
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use hyper::body::{Body, Frame};
 use prost::Message as _;
 use tonic::codegen::{Service, http};
@@ -82,10 +82,19 @@ async fn what_is_not_the_protocol_is_refused_without_being_read_or_decoded() {
 }
 
 #[tokio::test]
-async fn a_request_that_stalls_is_ended() {
+async fn requests_that_stall_are_bounded_and_ended_and_hold_up_no_send_or_ack() {
     let (broker, _) = start(&[]).await;
-    let status = raw(broker.channel().await, "SendMessage", &[&[0, 0, 0, 1, 0, 7]], true).await;
-    assert_eq!(status.code(), Code::RequestTimeout);
+    let (sdk, channel) = (Sdk::new(&broker, "acking").await, broker.channel().await);
+    // Together they hold more than the broker allows of any requests but sends.
+    let most = [&[0, 0, 4, 0, 0][..], &[0; 250 << 10]].concat();
+    let stall = async |method| raw(channel.clone(), method, &[&most], true).await.code();
+    let methods = ["SendMessage"].into_iter().chain(["Telemetry"; 8]).chain(["Heartbeat"; 300]);
+    let mut stalled: FuturesUnordered<_> = methods.map(stall).collect();
+    assert_eq!(stalled.next().await, Some(Code::TooManyRequests));
+    sdk.send(message("m", |_| {})).await;
+    assert_eq!(sdk.ack(&sdk.receive(poll()).await[0]).await, Code::Ok);
+    let codes: BTreeSet<_> = stalled.collect().await;
+    assert_eq!(codes, [Code::RequestTimeout, Code::TooManyRequests].into());
 }
 
 #[tokio::test]

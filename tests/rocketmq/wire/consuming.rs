@@ -83,6 +83,18 @@ async fn an_ack_counts_after_a_kill_unless_the_message_has_gone_to_another() {
 }
 
 #[tokio::test]
+async fn acks_that_wait_for_each_other_are_durable_once_they_are_confirmed() {
+    let (mut broker, sdk) = start(&[]).await;
+    let java = sdk.with("x-mq-language", "JAVA");
+    send_plain(&sdk, &["a", "b", "c", "unacked"]).await;
+    let batch = java.receive(push_poll()).await;
+    let acks = batch[..3].iter().map(|message| java.ack(message));
+    assert_eq!(futures_util::future::join_all(acks).await, [Code::Ok; 3]);
+    broker.restart();
+    assert_eq!(bodies(&Sdk::new(&broker, "next").await.receive(poll()).await), ["unacked"]);
+}
+
+#[tokio::test]
 async fn a_batch_holds_of_each_message_group_what_its_consumer_can_keep_in_order() {
     let (broker, sdk) = start(&[]).await;
     sdk.send_keyed(&["a1", "b1", "a2", "b2", "a3"]).await;

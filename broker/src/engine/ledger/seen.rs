@@ -3,7 +3,7 @@
 //! When memory runs short, the oldest send is forgotten early. Its repeat would then be stored
 //! again, which is the safe way to be wrong.
 
-use std::collections::BTreeMap;
+use std::collections::{VecDeque, hash_map::Entry};
 
 use apogee_storage::Timestamp;
 
@@ -12,47 +12,51 @@ use crate::engine::record::{Fingerprint, PartStart, Seen};
 /// Of all remembered [`PartStart`]s. Most sends have one.
 const STARTS_MAX: usize = 100_000;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct SeenSends {
-    /// By the number of their first message, and so oldest first.
-    sends: BTreeMap<u64, Seen>,
-    numbers: foldhash::HashMap<Fingerprint, u64>,
+    /// Oldest first. One whose fingerprint came again after its window stays until it is the oldest.
+    sends: VecDeque<Seen>,
+    /// How many sends were forgotten, which is the place of the first.
+    forgotten: usize,
+    places: foldhash::HashMap<Fingerprint, usize>,
     starts: usize,
+}
+
+impl PartialEq for SeenSends {
+    fn eq(&self, other: &Self) -> bool {
+        self.sends == other.sends
+    }
 }
 
 impl SeenSends {
     pub fn recall(&self, fingerprint: Fingerprint, now: Timestamp) -> Option<&[PartStart]> {
-        let seen = &self.sends[self.numbers.get(&fingerprint)?];
+        let seen = &self.sends[self.places.get(&fingerprint)? - self.forgotten];
         (now.0 < seen.until_ms).then_some(&seen.starts)
     }
 
     pub fn remember(&mut self, seen: Seen) {
-        let Some(&PartStart { number, .. }) = seen.starts.first() else { return };
-        if let Some(&lapsed) = self.numbers.get(&seen.fingerprint) {
-            self.forget(lapsed);
-        }
         self.starts += seen.starts.len();
-        self.numbers.insert(seen.fingerprint, number);
-        self.sends.insert(number, seen);
+        self.places.insert(seen.fingerprint, self.forgotten + self.sends.len());
+        self.sends.push_back(seen);
     }
 
     /// Forgets the oldest sends, while they have lapsed or there are too many.
     pub fn trim(&mut self, now: Timestamp) {
-        while let Some((&number, oldest)) = self.sends.first_key_value()
-            && (oldest.until_ms <= now.0 || self.starts > STARTS_MAX)
+        while let Some(oldest) =
+            self.sends.pop_front_if(|oldest| oldest.until_ms <= now.0 || self.starts > STARTS_MAX)
         {
-            self.forget(number);
+            if let Entry::Occupied(place) = self.places.entry(oldest.fingerprint)
+                && *place.get() == self.forgotten
+            {
+                place.remove();
+            }
+            self.forgotten += 1;
+            self.starts -= oldest.starts.len();
         }
     }
 
-    fn forget(&mut self, number: u64) {
-        let seen = self.sends.remove(&number).expect("it is listed");
-        self.numbers.remove(&seen.fingerprint);
-        self.starts -= seen.starts.len();
-    }
-
     pub fn snapshot(&self) -> impl Iterator<Item = Seen> {
-        self.sends.values().cloned()
+        self.sends.iter().cloned()
     }
 }
 

@@ -39,6 +39,8 @@ use crate::engine::{
 const LINGER: Duration = Duration::from_secs(10);
 /// How long progress that no client waits for may stay unlogged.
 const LAZY: Duration = Duration::from_millis(200);
+/// How long answers that hold up no consumer wait for others, to share an entry and a sync.
+const GATHERING: Duration = Duration::from_millis(5);
 
 /// The running dispatchers.
 #[derive(Debug, Default)]
@@ -77,6 +79,7 @@ struct State {
     /// When the sleeping task will wake by itself. `None` while it works.
     wakes_at: Option<Instant>,
     unlogged_since: Option<Instant>,
+    gathering_until: Instant,
     last_caller: Option<(Instant, Arc<Identity>)>,
 }
 
@@ -131,6 +134,7 @@ impl Registry<'_> {
             closed: None,
             wakes_at: None,
             unlogged_since: None,
+            gathering_until: now.instant,
             last_caller: None,
         };
         let dispatch = Arc::new(Dispatch {
@@ -246,6 +250,21 @@ impl Dispatch {
             let result = call(&mut state.dispatcher, now);
             Ok(self.propose(state, Vec::new(), now)?.map(|()| result))
         })
+    }
+
+    /// As [`Self::with_logged`], but it logs a moment later, with whatever else has come by then.
+    pub async fn with_gathered<T>(
+        &self,
+        call: impl FnOnce(&mut Dispatcher, Now) -> T,
+    ) -> Result<Pending<T>> {
+        let (result, until) = self.with_state(|state, now| {
+            if state.gathering_until <= now.instant {
+                state.gathering_until = now.instant + GATHERING;
+            }
+            Ok((call(&mut state.dispatcher, now), state.gathering_until))
+        })?;
+        tokio::time::sleep_until(until.into()).await;
+        self.with_logged(|_, _| result)
     }
 
     fn with_state<T>(&self, call: impl FnOnce(&mut State, Now) -> Result<T>) -> Result<T> {
