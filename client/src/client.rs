@@ -5,10 +5,14 @@ use std::{sync::Arc, time::Duration};
 use tonic::transport::Certificate;
 
 use crate::{
-    IntoBatch, Message, Pending, PendingBatch, Result, Sent, SentBatch, Start,
+    Channel, Error, IntoBatch, Message, Pending, PendingBatch, Result, Sent, SentBatch, Start,
     connection::{Connection, DECODE_LIMIT_BYTES, Route},
-    proto::{self, admin_client::AdminClient, users_client::UsersClient},
-    security::{Channel, Credentials, Security},
+    proto::{
+        self, admin_client::AdminClient, broker_client::BrokerClient,
+        cluster_client::ClusterClient, users_client::UsersClient,
+    },
+    search::{Addresses, DIAL_TIMEOUT},
+    security::{Credentials, Security},
     send::Sender,
     subscription::Subscriptions,
     transaction::Decider,
@@ -18,7 +22,7 @@ use crate::{
 pub type Admin = AdminClient<Channel>;
 
 /// Connects to `"HOST:PORT"`, or to the first that answers of several separated by commas.
-/// `"https://HOST:PORT"` uses TLS.
+/// `"https://HOST:PORT"` uses TLS. Any node of a replica set will do.
 pub async fn connect(addresses: impl Into<String>) -> Result<Client> {
     Client::builder(addresses).connect().await
 }
@@ -67,11 +71,32 @@ impl ClientBuilder {
         self
     }
 
-    /// Tries each address once, and fails if no broker answers.
+    /// How a replica set stands, by the first address that answers. It needs no leader.
+    pub async fn cluster_status(&self) -> Result<proto::ClusterStatus> {
+        let addresses = Addresses::new(&self.addresses, self.security.clone())?;
+        let mut failure = Error::no_answer();
+        for place in addresses.places() {
+            let mut cluster = ClusterClient::new(addresses.wire(&place.socket));
+            let asked = cluster.get_cluster(proto::GetClusterRequest {});
+            failure = match tokio::time::timeout(self.timeout.min(DIAL_TIMEOUT), asked).await {
+                Ok(Ok(status)) => return Ok(status.into_inner()),
+                // A broker from before replica sets is a lone one.
+                Ok(Err(status)) if status.code() == tonic::Code::Unimplemented => {
+                    return addresses.describe(&place).await.map(|_| Default::default());
+                }
+                Ok(Err(status)) => status.into(),
+                Err(_) => Error::no_answer(),
+            };
+        }
+        Err(addresses.unreachable(failure))
+    }
+
+    /// Tries each address once, and fails if no broker answers. If one is a node of a replica set,
+    /// it waits for a leader, for at most the timeout.
     pub async fn connect(self) -> Result<Client> {
-        let connection =
-            Arc::new(Connection::new(&self.addresses, self.name, self.timeout, self.security)?);
-        let description = connection.find_broker().await?;
+        let addresses = Addresses::new(&self.addresses, self.security)?;
+        let connection = Arc::new(Connection::open(addresses, self.name, self.timeout).await?);
+        let description = connection.latest_route().description().clone();
         Ok(Client(Arc::new(Parts {
             sender: Sender::start(connection.clone(), &description),
             decider: Decider::start(connection.clone()),
@@ -155,33 +180,38 @@ impl Client {
 
     /// Moves a group on one topic. Its subscriptions carry on from there by themselves.
     pub async fn seek(&self, topic: &str, group: &str, to: Start) -> Result<()> {
-        let attempt = |route| async move {
+        let attempt = |route: Route| async move {
             let (topic, group, to) = (topic.into(), group.into(), Some(to.into()));
             let request = proto::SeekRequest { topic, group, to, ..Default::default() };
-            self.admin_at(route).seek(request).await?;
+            AdminClient::new(route.wire).seek(request).await?;
             Ok(())
         };
         self.0.connection.retry(Duration::ZERO, attempt).await
     }
 
-    /// The `Admin` service at the address in use. Its calls are not retried.
+    /// The generated client of the `Admin` service. Its calls follow a replica set's leader, but
+    /// one that may have taken effect is not repeated.
     pub fn admin(&self) -> Admin {
-        self.admin_at(self.0.connection.route())
+        Admin::new(self.channel()).max_decoding_message_size(DECODE_LIMIT_BYTES)
     }
 
-    /// The generated client of the `Broker` service, for its unary calls. They are not retried.
-    pub fn broker(&self) -> proto::broker_client::BrokerClient<Channel> {
-        self.0.connection.broker(self.0.connection.route())
+    /// The same for the unary calls of the `Broker` service.
+    pub fn broker(&self) -> BrokerClient<Channel> {
+        BrokerClient::new(self.channel()).max_decoding_message_size(DECODE_LIMIT_BYTES)
     }
 
-    /// The generated client of the `Users` service. Its calls are not retried.
+    /// The same for the `Users` service.
     pub fn users(&self) -> UsersClient<Channel> {
-        let channel = self.0.connection.channel(self.0.connection.route());
-        UsersClient::new(channel).max_decoding_message_size(DECODE_LIMIT_BYTES)
+        UsersClient::new(self.channel()).max_decoding_message_size(DECODE_LIMIT_BYTES)
     }
 
-    fn admin_at(&self, route: Route) -> Admin {
-        Admin::new(self.0.connection.channel(route)).max_decoding_message_size(DECODE_LIMIT_BYTES)
+    /// The same for the `Cluster` service.
+    pub fn cluster(&self) -> ClusterClient<Channel> {
+        ClusterClient::new(self.channel())
+    }
+
+    fn channel(&self) -> Channel {
+        Channel(self.0.connection.clone())
     }
 
     /// Waits for queued sends and acks, for at most the timeout, then ends this client and its

@@ -1,46 +1,33 @@
-//! The way to the broker: its addresses, the one in use, and how calls are retried.
-//!
-//! A channel redials by itself, so recovering from a failure is only moving to the next address
-//! and waiting a little.
+//! The way to the broker that is in use, and how calls are retried.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::watch, time};
-use tonic::{
-    Response, Status,
-    transport::{self, Endpoint},
-};
+use parking_lot::Mutex;
+use tokio::{sync::watch, task::JoinSet, time};
+use tonic::{Response, Status, transport};
 
 use crate::{
-    Error, Result, proto,
-    proto::broker_client::BrokerClient,
-    security::{Channel, Credentials, Security},
+    Error, Result,
+    guide::Guide,
+    proto::{self, broker_client::BrokerClient},
+    search::{Addresses, Found},
+    security::Wire,
 };
 
-pub(crate) type Broker = BrokerClient<Channel>;
+pub(crate) type Broker = BrokerClient<Wire>;
 
 /// The broker bounds its own answers, by settings that can change while a client lives.
 pub(crate) const DECODE_LIMIT_BYTES: usize = usize::MAX;
 
-const STREAM_WINDOW_BYTES: u32 = 8 << 20;
-const CONNECTION_WINDOW_BYTES: u32 = 256 << 20;
-const FRAME_BYTES: u32 = 1 << 20;
-const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
-const PING_INTERVAL: Duration = Duration::from_secs(5);
-const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// With where it leads.
+type OwnSocket = (Arc<Found>, transport::Channel);
 
 #[derive(Debug)]
 pub(crate) struct Connection {
-    endpoints: Vec<Endpoint>,
-    channels: Vec<transport::Channel>,
-    credentials: Credentials,
-    current: AtomicUsize,
+    guide: Arc<Guide>,
+    _guiding: Arc<JoinSet<()>>,
+    /// For a separate connection.
+    own: Option<Mutex<Option<OwnSocket>>>,
     closed: watch::Sender<bool>,
     /// Names this client to operators.
     pub name: String,
@@ -48,81 +35,103 @@ pub(crate) struct Connection {
     pub timeout: Duration,
 }
 
-/// One address, as it was when an attempt began.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Route(usize);
+/// The broker that was in use when an attempt began.
+#[derive(Clone, Debug)]
+pub(crate) struct Route {
+    found: Arc<Found>,
+    pub wire: Wire,
+}
+
+impl Route {
+    pub fn broker(&self) -> Broker {
+        BrokerClient::new(self.wire.clone()).max_decoding_message_size(DECODE_LIMIT_BYTES)
+    }
+
+    pub fn description(&self) -> &proto::DescribeResponse {
+        &self.found.description
+    }
+}
 
 impl Connection {
-    pub fn new(
-        addresses: &str,
-        name: String,
-        timeout: Duration,
-        security: Security,
-    ) -> Result<Self> {
-        let endpoints = addresses
-            .split(',')
-            .map(|own| security.endpoint(own).map(tuned))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(Self {
-            channels: endpoints.iter().map(Endpoint::connect_lazy).collect(),
-            endpoints,
-            credentials: security.credentials,
-            current: AtomicUsize::new(0),
-            closed: watch::Sender::new(false),
-            name,
-            timeout,
-        })
+    pub async fn open(addresses: Addresses, name: String, timeout: Duration) -> Result<Self> {
+        let guide = Arc::new(Guide::connect(addresses, timeout).await?);
+        let closed = watch::Sender::new(false);
+        let (guiding, mut closing) = (guide.clone().run(), closed.subscribe());
+        let guiding = async move {
+            tokio::select! {
+                () = guiding => {}
+                _ = closing.wait_for(|closed| *closed) => {}
+            }
+        };
+        let _guiding = Arc::new(JoinSet::from_iter([guiding]));
+        Ok(Self { guide, _guiding, own: None, closed, name, timeout })
     }
 
     /// The same broker over a socket of its own. Answers that the application leaves unread fill
     /// that socket's window, and so hold up nothing else.
     pub fn separate(&self) -> Arc<Self> {
         Arc::new(Self {
-            endpoints: self.endpoints.clone(),
-            channels: self.endpoints.iter().map(Endpoint::connect_lazy).collect(),
-            current: AtomicUsize::new(self.route().0),
-            credentials: self.credentials.clone(),
+            guide: self.guide.clone(),
+            _guiding: self._guiding.clone(),
+            own: Some(Mutex::default()),
             closed: self.closed.clone(),
             name: self.name.clone(),
             timeout: self.timeout,
         })
     }
 
-    /// Tries each address once.
-    pub async fn find_broker(&self) -> Result<proto::DescribeResponse> {
-        let mut failure = Error::no_answer();
-        for _ in &self.endpoints {
-            let route = self.route();
-            match time::timeout(self.timeout.min(DIAL_TIMEOUT), self.describe(route)).await {
-                Ok(Ok(description)) => return Ok(description),
-                Ok(Err(error)) => failure = error,
-                Err(_) => failure = Error::no_answer(),
+    /// Waits until there is a broker to use.
+    pub async fn route(&self) -> Route {
+        self.route_to(self.guide.found().await)
+    }
+
+    /// The broker that answered last, even if it has failed since.
+    pub fn latest_route(&self) -> Route {
+        self.route_to(self.guide.latest())
+    }
+
+    fn route_to(&self, found: Arc<Found>) -> Route {
+        let Some(own) = &self.own else {
+            return Route { wire: self.guide.addresses.wire(&found.place.socket), found };
+        };
+        let mut own = own.lock();
+        own.take_if(|(to, _)| !Arc::ptr_eq(to, &found));
+        let (_, socket) =
+            own.get_or_insert_with(|| (found.clone(), found.place.endpoint.connect_lazy()));
+        Route { wire: self.guide.addresses.wire(socket), found }
+    }
+
+    pub fn in_set(&self) -> bool {
+        self.guide.in_set()
+    }
+
+    /// Does `work` on `route`, for as long as that is the way to the leader. If the route fails,
+    /// the next one comes from a search.
+    pub async fn on<T>(&self, route: &Route, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let result = tokio::select! {
+            biased;
+            result = work => result,
+            () = self.replaced(route) => {
+                Err(Error::OutcomeUnknown("another node took the lead meanwhile".into()))
             }
-            self.move_on(route);
+        };
+        result.inspect_err(|error| self.lose(route, error))
+    }
+
+    /// Resolves once another node leads.
+    pub async fn replaced(&self, route: &Route) {
+        self.guide.replaced(&route.found).await;
+    }
+
+    pub fn lose(&self, route: &Route, error: &Error) {
+        if error.is_transient() {
+            self.guide.lose(&route.found, error);
         }
-        Err(self.unreachable(failure))
     }
 
-    pub async fn describe(&self, route: Route) -> Result<proto::DescribeResponse> {
-        Ok(self.broker(route).describe(proto::DescribeRequest {}).await?.into_inner())
-    }
-
-    pub fn route(&self) -> Route {
-        Route(self.current.load(Ordering::Relaxed))
-    }
-
-    /// Leaves a route that failed. Many calls fail together, and move the client one step in all.
-    pub fn move_on(&self, Route(failed): Route) {
-        let next = (failed + 1) % self.channels.len();
-        _ = self.current.compare_exchange(failed, next, Ordering::Relaxed, Ordering::Relaxed);
-    }
-
-    pub fn channel(&self, Route(index): Route) -> Channel {
-        Channel::new(self.channels[index].clone(), self.credentials.clone())
-    }
-
-    pub fn broker(&self, route: Route) -> Broker {
-        BrokerClient::new(self.channel(route)).max_decoding_message_size(DECODE_LIMIT_BYTES)
+    /// Why time ran out: what the search says, if there is one, or else the last `failure`.
+    pub fn explain(&self, failure: Option<Error>) -> Error {
+        self.guide.trouble().or(failure).unwrap_or_else(Error::no_answer)
     }
 
     /// Repeats `attempt` until it is answered or the timeout passes. `wait` is how long the broker
@@ -134,16 +143,20 @@ impl Connection {
         if self.is_closed() {
             return Err(Error::Closed);
         }
-        let mut failure = Error::no_answer();
+        let (mut failure, mut in_doubt) = (None, false);
         let attempts = async {
             let mut backoff = Backoff::default();
             loop {
-                let route = self.route();
-                match attempt(route).await {
-                    Err(error) if error.is_transient() => failure = error,
+                let route = self.route().await;
+                let was_in_doubt = std::mem::replace(&mut in_doubt, true);
+                failure = None;
+                match self.on(&route, attempt(route.clone())).await {
+                    Err(error) if error.is_transient() => {
+                        in_doubt = was_in_doubt || error.is_outcome_unknown();
+                        failure = Some(error);
+                    }
                     answer => return answer,
                 }
-                self.move_on(route);
                 backoff.wait().await;
             }
         };
@@ -151,7 +164,8 @@ impl Connection {
             () = self.closed() => return Err(Error::OutcomeUnknown("the client was closed".into())),
             answer = time::timeout(self.timeout.saturating_add(wait), attempts) => answer,
         };
-        answer.unwrap_or(Err(failure))
+        let error = if in_doubt { Error::OutcomeUnknown } else { Error::NotSent };
+        answer.unwrap_or_else(|_| Err(error(self.explain(failure).cause())))
     }
 
     /// Makes a call that changes nothing, so that its outcome is never in doubt.
@@ -159,32 +173,20 @@ impl Connection {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let attempt = |route| {
-            let answer = call(self.broker(route));
+        let attempt = |route: Route| {
+            let answer = call(route.broker());
             async { Ok(answer.await?.into_inner()) }
         };
         self.retry(wait, attempt).await.map_err(|error| self.unreachable(error))
     }
 
-    /// Restates a missing answer as a missing broker.
+    /// Restates a missing answer as a missing broker, or a missing leader.
     pub fn unreachable(&self, error: Error) -> Error {
-        if !error.is_transient() {
-            return error;
+        match error.is_transient() {
+            false => error,
+            true if self.is_closed() => Error::Closed,
+            true => self.guide.addresses.unreachable(self.explain(Some(error))),
         }
-        if self.is_closed() {
-            return Error::Closed;
-        }
-        let addresses = self.endpoints.iter().filter_map(|endpoint| endpoint.uri().authority());
-        let addresses: Vec<_> = addresses.map(|address| address.as_str()).collect();
-        let (addresses, cause) = (addresses.join(","), error.cause());
-        // Only the text of rustls's error survives the transport.
-        if cause.contains("peer certificate") {
-            return Error::Tls(format!(
-                "the broker at {addresses} is not trusted ({cause}); give the CA that signed its \
-                 certificate, and connect by a name that the certificate holds"
-            ));
-        }
-        Error::Unreachable { addresses, cause }
     }
 
     pub fn close(&self) {
@@ -200,18 +202,8 @@ impl Connection {
     }
 }
 
-fn tuned(endpoint: Endpoint) -> Endpoint {
-    endpoint
-        .tcp_nodelay(true)
-        .connect_timeout(DIAL_TIMEOUT)
-        .initial_stream_window_size(STREAM_WINDOW_BYTES)
-        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES)
-        .http2_keep_alive_interval(PING_INTERVAL)
-        .keep_alive_timeout(PING_TIMEOUT)
-}
-
-/// Pauses that double from 10 ms to a second, with jitter so that clients do not return as one.
+/// Pauses that double from 10 ms to a second, with jitter. They part the attempts at a broker that
+/// answers and yet fails them. Waiting for one that does not answer is no attempt.
 #[derive(Debug, Default)]
 pub(crate) struct Backoff {
     failures: u32,

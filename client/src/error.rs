@@ -31,7 +31,8 @@ pub enum Error {
         /// The last failure.
         cause: String,
     },
-    /// The timeout passed before the request left this process, so sending it again is safe.
+    /// The request never left this process, or only reached nodes that do not lead. So it took no
+    /// effect, and sending it again is safe.
     #[error("not sent ({0}); check that the broker is running, then send it again")]
     NotSent(String),
     /// The request left but no answer came, so it may or may not have taken effect.
@@ -76,7 +77,12 @@ impl Error {
 
     /// Whether trying again, perhaps at another address, can succeed.
     pub(crate) fn is_transient(&self) -> bool {
-        matches!(self, Self::OutcomeUnknown(_))
+        matches!(self, Self::OutcomeUnknown(_)) || self.did_nothing_yet()
+    }
+
+    /// Whether the request is sure to have done nothing, and may yet succeed elsewhere or later.
+    pub(crate) fn did_nothing_yet(&self) -> bool {
+        matches!(self, Self::NotSent(_)) || self.code() == Some(ErrorCode::NotLeader)
     }
 
     /// The cause without the remedy, for use inside another error.
@@ -106,8 +112,10 @@ impl From<Status> for Error {
         }
         // The outer layers say only "transport error"; the innermost names the cause.
         let sources = std::iter::successors(std::error::Error::source(&status), |e| e.source());
+        let was_not_dialled = sources.clone().any(|source| source.is::<tonic::ConnectError>());
         let cause = sources.last().map_or_else(|| status.message().into(), ToString::to_string);
         match status.code() {
+            _ if was_not_dialled => Self::NotSent(cause),
             Code::Unavailable
             | Code::Unknown
             | Code::Cancelled

@@ -26,19 +26,22 @@
 //! | Manage topics and groups | [`Client::admin`] |
 //! | Sign in, and use TLS | [`ClientBuilder::credentials`], [`ClientBuilder::tls_ca`] |
 //!
-//! The client reconnects by itself, and a send that it repeats is stored once. It runs on either
-//! flavour of Tokio runtime, with I/O and time enabled.
+//! The client reconnects by itself and follows a replica set's leader, and a send that it repeats is
+//! stored once. It runs on either flavour of Tokio runtime, with I/O and time enabled.
 
 #![warn(missing_docs)]
 
+mod channel;
 mod client;
 mod connection;
 mod error;
+mod guide;
 mod message;
 mod options;
 mod pull;
 mod reader;
 mod received;
+mod search;
 mod security;
 mod send;
 mod subscription;
@@ -50,6 +53,7 @@ pub use apogee_proto::{
 };
 
 pub use crate::{
+    channel::Channel,
     client::{Admin, Client, ClientBuilder, connect},
     error::{Error, Result},
     message::{Batch, IntoBatch, Message},
@@ -57,7 +61,6 @@ pub use crate::{
     pull::{Page, PullBuilder, Puller, PullerBuilder},
     reader::{ReadBuilder, Reader},
     received::Received,
-    security::{Channel, Credentials},
     send::{Pending, PendingBatch, Sent, SentBatch},
     subscription::{Delivery, DeliveryBatch, SubscribeBuilder, Subscription, WorkerPool},
     transaction::{Check, Transaction, TransactionProducer, Verdict},

@@ -241,7 +241,7 @@ impl Puller {
             filter: pull.filter.clone(),
         };
         let committed = connection.retry(Duration::ZERO, |route| async move {
-            Ok(connection.broker(route).commit(request.clone()).await?.into_inner())
+            Ok(route.broker().commit(request.clone()).await?.into_inner())
         });
         match committed.await {
             Ok(response) => self.generation = response.generation,

@@ -71,14 +71,13 @@ impl IntoFuture for ReadBuilder {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let (connection, request) = (self.connection.separate(), self.request);
-            let opened =
-                connection.retry(Duration::ZERO, |route| open(&connection, route, request.clone()));
-            let (first, responses) = opened.await.map_err(|error| connection.unreachable(error))?;
+            let opened = connection.retry(Duration::ZERO, |route| open(route, request.clone()));
+            let (first, stream) = opened.await.map_err(|error| connection.unreachable(error))?;
             let mut follower = Follower {
                 topic: request.topic.as_str().into(),
                 cursors: request.cursors.iter().map(|at| (at.queue, at.offset)).collect(),
                 request: proto::ReadRequest { start: None, ..request },
-                responses: Some(responses),
+                stream: Some(stream),
                 connection: connection.clone(),
             };
             let buffer = follower.accept(first)?.into();
@@ -91,15 +90,14 @@ impl IntoFuture for ReadBuilder {
     }
 }
 
-type Responses = Streaming<proto::ReadResponse>;
+type Responses = (Route, Streaming<proto::ReadResponse>);
 
 async fn open(
-    connection: &Connection,
     route: Route,
     request: proto::ReadRequest,
 ) -> Result<(proto::ReadResponse, Responses)> {
-    let mut responses = connection.broker(route).read(request).await?.into_inner();
-    Ok((responses.message().await?.ok_or_else(Error::stream_ended)?, responses))
+    let mut responses = route.broker().read(request).await?.into_inner();
+    Ok((responses.message().await?.ok_or_else(Error::stream_ended)?, (route, responses)))
 }
 
 struct Follower {
@@ -107,20 +105,18 @@ struct Follower {
     topic: Arc<str>,
     request: proto::ReadRequest,
     cursors: BTreeMap<u32, u64>,
-    responses: Option<Responses>,
+    stream: Option<Responses>,
 }
 
 impl Follower {
     async fn next_page(&mut self) -> Result<Vec<Received>> {
         let mut backoff = Backoff::default();
         loop {
-            let route = self.connection.route();
-            match self.next_response(route).await {
+            match self.next_response().await {
                 Ok(response) => return self.accept(response),
                 Err(error) if error.is_transient() => {
                     tracing::debug!(topic = &*self.topic, %error, "the reader's stream broke");
-                    self.responses = None;
-                    self.connection.move_on(route);
+                    self.stream = None;
                     backoff.wait().await;
                 }
                 Err(error) => return Err(error),
@@ -128,14 +124,16 @@ impl Follower {
         }
     }
 
-    async fn next_response(&mut self, route: Route) -> Result<proto::ReadResponse> {
-        if let Some(responses) = &mut self.responses {
-            return responses.message().await?.ok_or_else(Error::stream_ended);
+    async fn next_response(&mut self) -> Result<proto::ReadResponse> {
+        if let Some((route, responses)) = &mut self.stream {
+            let next = async { responses.message().await?.ok_or_else(Error::stream_ended) };
+            return self.connection.on(route, next).await;
         }
         let cursors = self.cursors.iter().map(|(&queue, &offset)| proto::Cursor { queue, offset });
         let request = proto::ReadRequest { cursors: cursors.collect(), ..self.request.clone() };
-        let (first, responses) = open(&self.connection, route, request).await?;
-        self.responses = Some(responses);
+        let route = self.connection.route().await;
+        let (first, stream) = self.connection.on(&route, open(route.clone(), request)).await?;
+        self.stream = Some(stream);
         Ok(first)
     }
 

@@ -12,15 +12,15 @@ use tonic::{
 
 use crate::{Error, Result};
 
-/// The transport of the generated clients. It adds the client's credentials to each call.
-pub type Channel = InterceptedService<transport::Channel, Credentials>;
+/// A socket that adds the client's credentials to each call.
+pub(crate) type Wire = InterceptedService<transport::Channel, Credentials>;
 
 /// A client's user and secret, if it has any.
 #[derive(Clone, Debug, Default)]
-pub struct Credentials(Option<AsciiMetadataValue>);
+pub(crate) struct Credentials(Option<AsciiMetadataValue>);
 
 impl Credentials {
-    pub(crate) fn new(user: &str, secret: &str) -> Self {
+    pub fn new(user: &str, secret: &str) -> Self {
         let header = format!("Basic {}", STANDARD.encode(format!("{user}:{secret}")));
         let mut header = AsciiMetadataValue::try_from(header).expect("Base64 is ASCII");
         header.set_sensitive(true);

@@ -9,13 +9,13 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
-    time,
+    time::{self, Instant},
 };
 use tonic::Streaming;
 
 use crate::{
     Client, Error, Message, Result,
-    connection::{Backoff, Connection},
+    connection::{Backoff, Connection, Route},
     options::to_ms,
     proto,
 };
@@ -24,6 +24,8 @@ const MAX_DECISIONS_PER_CALL: usize = 1024;
 /// Decisions that come while this many calls are under way share the next one.
 const MAX_DECIDE_CALLS: usize = 4;
 const MAX_RUNNING_CHECKS: usize = 64;
+/// A stream of checks that lasted this long was sound, even if no check came.
+const SOUND_AFTER: Duration = Duration::from_secs(1);
 
 /// What became of the local transaction that a message belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -174,17 +176,20 @@ impl TransactionProducer {
     }
 }
 
-async fn open_checks(connection: &Connection, group: &str) -> Result<Streaming<proto::Check>> {
-    let opened = connection.ask(Duration::ZERO, |mut broker| async move {
-        broker.checks(proto::ChecksRequest { producer_group: group.into() }).await
+type Checks = (Streaming<proto::Check>, Route);
+
+async fn open_checks(connection: &Connection, group: &str) -> Result<Checks> {
+    let opened = connection.retry(Duration::ZERO, |route| async move {
+        let request = proto::ChecksRequest { producer_group: group.into() };
+        Ok((route.broker().checks(request).await?.into_inner(), route))
     });
-    opened.await
+    opened.await.map_err(|error| connection.unreachable(error))
 }
 
 async fn answer_checks<F: Future<Output = Verdict>>(
     connection: &Connection,
     group: &str,
-    first: Streaming<proto::Check>,
+    first: Checks,
     decider: &Decider,
     checker: &impl Fn(Check) -> F,
 ) {
@@ -199,11 +204,16 @@ async fn answer_checks<F: Future<Output = Verdict>>(
     let mut backoff = Backoff::default();
     loop {
         match opened {
-            Ok(checks) => {
+            Ok((checks, route)) => {
+                let (checks, since) =
+                    (checks.take_until(connection.replaced(&route)), Instant::now());
                 let checks = checks.inspect_ok(|_| backoff.reset());
                 let checks = checks.take_while(|check| std::future::ready(check.is_ok()));
                 let checks = checks.filter_map(|check| std::future::ready(check.ok()));
                 checks.for_each_concurrent(MAX_RUNNING_CHECKS, answer).await;
+                if since.elapsed() >= SOUND_AFTER {
+                    backoff.reset();
+                }
             }
             Err(error) => tracing::warn!(group, %error, "cannot listen for transaction checks"),
         }
@@ -258,9 +268,15 @@ impl Decider {
     async fn call(connection: Arc<Connection>, queued: Vec<Queued>) {
         let (decisions, replies): (Vec<_>, Vec<_>) = queued.into_iter().unzip();
         let response = connection.retry(Duration::ZERO, |route| {
-            let mut broker = connection.broker(route);
+            let mut broker = route.broker();
             let request = proto::DecideRequest { decisions: decisions.clone() };
-            async move { Ok(broker.decide(request).await?.into_inner()) }
+            async move {
+                let response = broker.decide(request).await?.into_inner();
+                // Others may have counted, so the call as a whole is in doubt.
+                let errors = response.refusals.iter().filter_map(|refusal| refusal.error.clone());
+                let cut_short = errors.map(Error::from).find(Error::is_transient);
+                cut_short.map_or(Ok(response), |error| Err(Error::OutcomeUnknown(error.cause())))
+            }
         });
         let response = response.await;
         let mut results = vec![response.as_ref().map(drop).map_err(Error::clone); replies.len()];

@@ -106,7 +106,11 @@ impl Node {
     }
 
     pub fn describe(&self) -> v1::DescribeResponse {
+        let ledger = self.log.ledger.read();
+        let members = ledger.members().into_iter().flat_map(|it| it.membership.members.values());
         v1::DescribeResponse {
+            node: 0,
+            nodes: members.map(|member| member.address.clone()).collect(),
             version: env!("CARGO_PKG_VERSION").into(),
             max_message_bytes: self.settings.message_bytes_max as u64,
             max_request_bytes: self.settings.request_bytes_max() as u64,

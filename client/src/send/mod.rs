@@ -228,11 +228,15 @@ impl Shared {
     }
 
     /// Ends the current stream, and gives up the oldest requests while `condition` holds.
-    fn rewind(&self, cause: &str, condition: impl Fn(&Outbox) -> bool) {
+    fn rewind(&self, error: &Error, condition: impl Fn(&Outbox) -> bool) {
+        let cause = self.connection.explain(Some(error.clone())).cause();
         let (writer, finished) = self.update(|state| {
             state.stream += 1;
+            if error.did_nothing_yet() {
+                state.outbox.take_back();
+            }
             state.outbox.rewind();
-            (state.writer.take(), state.outbox.give_up(cause, condition))
+            (state.writer.take(), state.outbox.give_up(&cause, condition))
         });
         writer.into_iter().for_each(Waker::wake);
         self.announce(finished);
@@ -263,38 +267,43 @@ impl Driver {
                 work.notified().await;
                 continue;
             }
-            let route = connection.route();
+            let mut route = None;
             let error = tokio::select! {
-                Err(error) = self.stream(route, &mut backoff) => error,
+                Err(error) = self.stream(&mut route, &mut backoff) => error,
                 () = self.watch_deadlines(&mut ticks) => Error::no_answer(),
             };
             tracing::debug!(%error, "the send stream ended");
             // What the broker will never take must not be repeated until the timeout.
             let (now, hopeless) = (Instant::now(), !error.is_transient());
             let shut_out = error.code() == Some(crate::ErrorCode::Unauthenticated);
-            self.0.rewind(&error.cause(), |outbox| {
+            self.0.rewind(&error, |outbox| {
                 shut_out
                     || outbox.is_overdue(now, connection.timeout)
                     || (hopeless && outbox.oldest_has_left())
             });
-            if !state.lock().outbox.is_empty() {
-                connection.move_on(route);
+            if let Some(route) = route.filter(|_| !self.0.is_done()) {
+                connection.lose(&route, &error);
             }
             state.lock().failure = Some(error);
         }
     }
 
-    /// Runs one stream until it fails.
-    async fn stream(&self, route: Route, backoff: &mut Backoff) -> Result<Infallible> {
+    /// Runs one stream until it fails, and notes the `route` that it takes.
+    async fn stream(&self, route: &mut Option<Route>, backoff: &mut Backoff) -> Result<Infallible> {
         let shared = &self.0;
         if shared.state.lock().failure.is_some() {
             backoff.wait().await;
-            let limits = shared.connection.describe(route).await?;
-            shared.state.lock().outbox.set_limits(&limits);
         }
+        let route = route.insert(shared.connection.route().await);
+        shared.state.lock().outbox.set_limits(route.description());
+        shared.connection.on(route, self.exchange(route, backoff)).await
+    }
+
+    async fn exchange(&self, route: &Route, backoff: &mut Backoff) -> Result<Infallible> {
+        let shared = &self.0;
         let stream = shared.state.lock().stream;
         let requests = Requests { shared: shared.clone(), stream, busy: false, yielded: false };
-        let mut replies = shared.connection.broker(route).send_stream(requests).await?.into_inner();
+        let mut replies = route.broker().send_stream(requests).await?.into_inner();
         while let Some(reply) = replies.message().await? {
             let (finished, closed) = shared.update(|state| {
                 state.failure = None;
@@ -322,7 +331,7 @@ impl Driver {
                 if outbox.is_awaiting_reply() {
                     return (Vec::new(), is_overdue(outbox));
                 }
-                let failure = failure.clone().unwrap_or_else(Error::no_answer);
+                let failure = shared.connection.explain(failure.clone());
                 (outbox.give_up(&failure.cause(), is_overdue), false)
             });
             shared.announce(finished);
@@ -336,7 +345,7 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         self.0.close();
-        self.0.rewind("the client's runtime stopped", |_| true);
+        self.0.rewind(&Error::OutcomeUnknown("the client's runtime stopped".into()), |_| true);
     }
 }
 

@@ -42,8 +42,8 @@ pub(super) struct Request {
     sealed_at: Option<Instant>,
     count: u32,
     number: u64,
-    /// Whether it was ever written to a stream.
-    has_left: bool,
+    /// How often it was written to a stream that may have stored it.
+    writes: u32,
     /// The messages for which nobody waits.
     one_way: Vec<u32>,
     completion: Arc<Completion>,
@@ -162,7 +162,7 @@ impl Outbox {
             sealed_at: None,
             count: 0,
             number: self.next_number - 1,
-            has_left: false,
+            writes: 0,
             one_way: Vec::new(),
             completion: Arc::default(),
         }))
@@ -261,10 +261,16 @@ impl Outbox {
         let request = self.requests.get_mut(self.written)?;
         self.written += 1;
         request.seal(now);
-        request.has_left = true;
+        request.writes = request.writes.saturating_add(1);
         let (producer, number) = (self.producer.clone(), request.number);
         let sequence = Some(proto::Sequence { producer, number, oldest_unconfirmed });
         Some((proto::SendRequest { sequence, ..request.wire.clone() }, request.count))
+    }
+
+    /// The stream led to no leader, so nothing that is unanswered on it was stored.
+    pub fn take_back(&mut self) {
+        self.requests.range_mut(..self.written).for_each(|request| request.writes -= 1);
+        self.rewind();
     }
 
     /// The stream broke: everything is to be written again.
@@ -302,7 +308,7 @@ impl Outbox {
     }
 
     pub fn oldest_has_left(&self) -> bool {
-        self.requests.front().is_some_and(|oldest| oldest.has_left)
+        self.requests.front().is_some_and(|oldest| oldest.writes > 0)
     }
 
     /// Gives up the oldest requests for as long as `condition` holds. No stream may be open.

@@ -96,3 +96,16 @@ fn a_late_message_gets_a_whole_timeout_of_its_own() {
     assert_eq!(given_up.len(), 1);
     assert_eq!(bodies(write_all(&mut outbox)), ["late"]);
 }
+
+#[test]
+fn a_request_is_in_doubt_only_if_some_stream_may_have_stored_it() {
+    let mut outbox = outbox();
+    push(&mut outbox, "t", None, "cut off, and then refused");
+    write_all(&mut outbox);
+    outbox.rewind();
+    push(&mut outbox, "t", None, "only refused");
+    write_all(&mut outbox);
+    outbox.take_back();
+    assert_eq!(outbox.give_up("no leader", Outbox::oldest_has_left).len(), 1);
+    assert!(!outbox.is_empty());
+}

@@ -103,7 +103,9 @@ impl Shared {
     /// Gives `answer` the client's timeout.
     pub async fn in_time<T>(&self, answer: impl Future<Output = Result<T>>) -> Result<T> {
         time::timeout(self.connection.timeout, answer).await.unwrap_or_else(|_| {
-            Err(self.locked.lock().failure.clone().unwrap_or_else(Error::no_answer))
+            // An answer may have gone out on an earlier stream than the one that failed last.
+            let failure = self.locked.lock().failure.clone();
+            Err(Error::OutcomeUnknown(self.connection.explain(failure).cause()))
         })
     }
 
@@ -162,9 +164,16 @@ impl Driver {
         let shared = &self.0;
         let mut backoff = Backoff::default();
         let mut closing_since = None;
-        while let Step::Join(join) = shared.wait_for(State::next_step).await {
-            let route = shared.connection.route();
-            let result = self.stream(route, *join, &mut backoff).await;
+        loop {
+            // The join is made last, as it carries the answers that were given meanwhile.
+            let route =
+                match time::timeout(shared.connection.timeout, shared.connection.route()).await {
+                    Ok(route) => route,
+                    Err(_) => shared.connection.latest_route(),
+                };
+            let Step::Join(join) = shared.wait_for(State::next_step).await else { break };
+            let result = self.stream(&route, *join, &mut backoff);
+            let result = shared.connection.on(&route, result).await;
             let is_moved = result.as_ref().is_err_and(|e| e.code() == Some(ErrorCode::Moved));
             let closing = shared.update(|state| {
                 state.disconnected();
@@ -176,7 +185,6 @@ impl Driver {
             let Err(error) = result else { continue };
             if error.is_transient() {
                 tracing::debug!(topic = &*shared.topic, %error, "the subscription's stream broke");
-                shared.connection.move_on(route);
                 shared.locked.lock().failure = Some(error);
             } else if !is_moved {
                 return error;
@@ -191,12 +199,12 @@ impl Driver {
     }
 
     /// Runs one stream. It succeeds if the stream ended because this side left.
-    async fn stream(&self, route: Route, join: proto::Join, backoff: &mut Backoff) -> Result<()> {
+    async fn stream(&self, route: &Route, join: proto::Join, backoff: &mut Backoff) -> Result<()> {
         let shared = &self.0;
         let stream = shared.update(|state| state.stream);
         let requests =
             Requests { shared: shared.clone(), stream, join: Some(join), yielded: false };
-        let mut responses = shared.connection.broker(route).subscribe(requests).await?.into_inner();
+        let mut responses = route.broker().subscribe(requests).await?.into_inner();
         let mut ticks: Option<time::Interval> = None;
         loop {
             let response = tokio::select! {
