@@ -4,6 +4,7 @@
 //! Results go to standard output. Questions, progress, notes and errors go to standard error.
 
 mod bench;
+mod cluster;
 mod confirm;
 mod consume;
 mod dlq;
@@ -80,6 +81,9 @@ enum Command {
     /// Manage users and their rights
     #[command(subcommand)]
     User(user::Command),
+    /// See a replica set, and change its nodes or its leader
+    #[command(subcommand)]
+    Cluster(cluster::Command),
     /// Measure a broker's speed, and check that every message arrives
     Bench(bench::Args),
 }
@@ -98,6 +102,7 @@ impl Cli {
             Command::Transaction(verb) => connection.run(async |session| verb.run(session).await),
             Command::Dlq(verb) => connection.run(async |session| verb.run(session).await),
             Command::User(verb) => connection.run(async |session| verb.run(session).await),
+            Command::Cluster(verb) => verb.run(connection),
             Command::Bench(args) => {
                 let patience = connection.timeout;
                 connection.run(async |session| args.run(session, patience).await)

@@ -27,6 +27,7 @@ pub struct Progress {
 struct State {
     messages: u64,
     bytes: u64,
+    text: String,
     painted: bool,
 }
 
@@ -43,6 +44,15 @@ impl Progress {
             let rate = state.messages as f64 / elapsed.as_secs_f64();
             format!("{verb} {messages}, {}, {rate:.0} a second", ByteSize(state.bytes))
         })
+    }
+
+    /// Shows what [`Self::say`] was last given.
+    pub fn saying() -> Self {
+        Self::start(|state, _| state.text.clone())
+    }
+
+    pub fn say(&self, text: String) {
+        self.state.lock().text = text;
     }
 
     fn start(describe: impl Fn(&State, Duration) -> String + Send + 'static) -> Self {

@@ -8,6 +8,9 @@ use tonic::{Response, Status};
 
 use super::{progress::Progress, secret, values};
 
+/// Lets the client, whose time runs out first, say that it found no leader and did nothing.
+const GRACE: Duration = Duration::from_millis(100);
+
 /// The flags that say which broker to talk to.
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -38,13 +41,25 @@ pub struct Connection {
 impl Connection {
     /// Connects, and runs `command` on this thread.
     pub fn run(self, command: impl AsyncFnOnce(&Session) -> Result<()>) -> Result<()> {
+        let (server, timeout) = (self.server.clone(), self.timeout);
+        self.run_unconnected(async |builder| {
+            let progress = Progress::waiting();
+            let client = builder.connect().await?;
+            drop(progress);
+            command(&Session { client, server, timeout }).await
+        })
+    }
+
+    /// For a command that needs no leader.
+    pub fn run_unconnected(
+        self,
+        command: impl AsyncFnOnce(ClientBuilder) -> Result<()>,
+    ) -> Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()
             .context("cannot start the async runtime")?;
-        let result = runtime.block_on(async {
-            command(&Session { client: self.builder()?.connect().await?, connection: self }).await
-        });
+        let result = runtime.block_on(command(self.builder()?));
         // A thread may be blocked for good on standard input or output.
         runtime.shutdown_background();
         result
@@ -79,12 +94,17 @@ impl Connection {
 #[derive(Debug)]
 pub struct Session {
     pub client: Client,
-    connection: Connection,
+    server: String,
+    timeout: Duration,
 }
 
 impl Session {
     pub fn server(&self) -> &str {
-        &self.connection.server
+        &self.server
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     /// Awaits one call of a generated client, for at most `--timeout`.
@@ -92,9 +112,9 @@ impl Session {
         &self,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T> {
-        let Connection { server, timeout, .. } = &self.connection;
+        let Self { server, timeout, .. } = self;
         let _progress = Progress::waiting();
-        let Ok(answer) = tokio::time::timeout(*timeout, call).await else {
+        let Ok(answer) = tokio::time::timeout(timeout.saturating_add(GRACE), call).await else {
             bail!(
                 "{server} gave no answer in {}, and may still act on the request; \
                  check the broker, or allow a longer --timeout",
