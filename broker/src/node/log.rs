@@ -94,6 +94,11 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
+    pub(super) fn check_open(&mut self, now: impl FnOnce() -> Instant) -> Result<()> {
+        self.closed.clone().map_or(Ok(()), Err)?;
+        self.check_lease(now)
+    }
+
     fn check_lease(&mut self, now: impl FnOnce() -> Instant) -> Result<()> {
         if self.lease_end.is_some_and(|end| self.lapsed || now() >= end) {
             self.lapsed = true;
@@ -207,8 +212,7 @@ impl Log {
     ) -> Result<Pending<T>> {
         let now = self.now();
         let mut inbox = self.inbox.lock();
-        inbox.closed.clone().map_or(Ok(()), Err)?;
-        inbox.check_lease(|| now.instant)?;
+        inbox.check_open(|| now.instant)?;
         let before = inbox.sequencer.last_index();
         inbox.sequencer.set_time(now.time);
         let result = request(&mut inbox.sequencer);

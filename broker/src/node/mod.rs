@@ -106,10 +106,11 @@ impl Node {
     }
 
     pub fn describe(&self) -> v1::DescribeResponse {
+        let node = self.log.store.seat().map_or(0, |seat| seat.node);
         let ledger = self.log.ledger.read();
         let members = ledger.members().into_iter().flat_map(|it| it.membership.members.values());
         v1::DescribeResponse {
-            node: 0,
+            node,
             nodes: members.map(|member| member.address.clone()).collect(),
             version: env!("CARGO_PKG_VERSION").into(),
             max_message_bytes: self.settings.message_bytes_max as u64,

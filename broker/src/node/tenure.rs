@@ -141,8 +141,12 @@ impl Node {
 
     /// Refuses, naming the leader, unless this node takes requests itself.
     pub fn check_leads(&self) -> Result<()> {
-        let Role::Follower(leader) = &self.role else { return Ok(()) };
-        Err(leader.borrow().refusal())
+        match &self.role {
+            Role::Lone(_) => Ok(()),
+            // It may have been paused, or be handing over.
+            Role::Leader => self.log.inbox.lock().check_open(Instant::now),
+            Role::Follower(leader) => Err(leader.borrow().refusal()),
+        }
     }
 
     /// Sequences the progress that nobody has waited for, and ends every consumer.
