@@ -1,11 +1,14 @@
 //! The command line, run as a user runs it.
 
+mod configuration;
 mod consume;
 mod dlq;
+mod export;
 mod group;
 mod message;
 mod send;
 mod serve;
+mod store;
 mod terminal;
 mod timer;
 mod topic;

@@ -26,7 +26,8 @@ fn every_example_in_the_help_and_the_manual_is_a_valid_command() {
         for command in
             commands.filter(|line| !line.starts_with("serve") && !line.starts_with("bench"))
         {
-            let command = command.split(" < ").next().unwrap().split("  #").next().unwrap();
+            let command = command.split(" < ").next().unwrap().split(" > ").next().unwrap();
+            let command = command.split("  #").next().unwrap();
             let command = command.replace("$id", "1");
             // The only error that it may get to is that no broker answers.
             let arguments =

@@ -5,11 +5,14 @@
 
 mod bench;
 mod cluster;
+mod completions;
 mod confirm;
 mod consume;
 mod dlq;
 mod edit;
+mod export;
 mod group;
+mod import;
 mod lines;
 mod message;
 mod output;
@@ -22,6 +25,7 @@ mod send;
 mod serve;
 mod session;
 mod signals;
+mod store;
 mod timer;
 mod topic;
 mod transaction;
@@ -29,6 +33,7 @@ mod user;
 mod values;
 
 use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches};
 
 pub use self::output::{OutputClosed, note};
 use self::session::{Connection, Session};
@@ -84,15 +89,27 @@ enum Command {
     /// See a replica set, and change its nodes or its leader
     #[command(subcommand)]
     Cluster(cluster::Command),
+    /// Back up, restore, verify and salvage a data folder
+    #[command(subcommand)]
+    Store(store::Command),
     /// Measure a broker's speed, and check that every message arrives
     Bench(bench::Args),
+    /// Print a script that makes a shell complete these commands
+    Completions(completions::Args),
 }
 
 impl Cli {
+    /// What the arguments, the environment and the configuration file ask for.
+    pub fn read() -> Result<Self> {
+        Ok(Self::from_arg_matches(&serve::configuration::matches(Self::command())?)?)
+    }
+
     pub fn run(self) -> Result<()> {
         let connection = self.connection;
         match self.command {
             Command::Serve(args) => args.run(),
+            Command::Completions(args) => args.run(),
+            Command::Store(verb) => verb.run(connection),
             Command::Send(args) => connection.run(async |session| args.run(session).await),
             Command::Consume(args) => connection.run(async |session| args.run(session).await),
             Command::Topic(verb) => connection.run(async |session| verb.run(session).await),

@@ -55,6 +55,14 @@ impl Progress {
         self.state.lock().text = text;
     }
 
+    /// Counts bytes, as in "copied 1.2 GiB, 480.0 MiB a second".
+    pub fn bytes(verb: &'static str) -> Self {
+        Self::start(move |state, elapsed| {
+            let rate = ByteSize((state.bytes as f64 / elapsed.as_secs_f64()) as u64);
+            format!("{verb} {}, {rate} a second", ByteSize(state.bytes))
+        })
+    }
+
     fn start(describe: impl Fn(&State, Duration) -> String + Send + 'static) -> Self {
         let state = Arc::<Mutex<State>>::default();
         let (shared, started) = (state.clone(), Instant::now());

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
-use apogee_client::proto::{Codec, Origin, StoredMessage};
+use apogee_client::proto::{Codec, Origin, StoredMessage, message::Expiry};
 use apogee_proto::MessageView;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message as _;
@@ -15,6 +15,8 @@ use super::output;
 pub enum BodyForm {
     Text,
     Base64,
+    /// As text if it is text, and otherwise in Base64 alone.
+    Exact,
     Omitted,
 }
 
@@ -62,6 +64,18 @@ pub struct Record<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     codec: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    ttl_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expire_at_ms: Option<u64>,
+    #[serde(skip_serializing_if = "is_zero")]
+    flag: i32,
+    #[serde(skip_serializing_if = "is_zero")]
+    born_at_ms: u64,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    born_host: &'a str,
+    #[serde(skip_serializing_if = "is_zero")]
+    retries: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
     origin: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     body: Option<Cow<'a, str>>,
@@ -76,12 +90,18 @@ impl<'a> Record<'a> {
         let (body, body_base64) = match form {
             BodyForm::Omitted => (None, None),
             BodyForm::Base64 => (Some(base64().into()), None),
-            BodyForm::Text => match str::from_utf8(message.body) {
+            BodyForm::Text | BodyForm::Exact => match str::from_utf8(message.body) {
                 Ok(text) => (Some(text.into()), None),
+                Err(_) if form == BodyForm::Exact => (None, Some(base64())),
                 Err(_) => (Some(String::from_utf8_lossy(message.body)), Some(base64())),
             },
         };
         let origin = message.origin.and_then(|encoded| Origin::decode(encoded).ok());
+        let (ttl_ms, expire_at_ms) = match message.expiry {
+            Some(Expiry::TtlMs(ttl_ms)) => (Some(ttl_ms), None),
+            Some(Expiry::ExpireAtMs(at_ms)) => (None, Some(at_ms)),
+            None => (None, None),
+        };
         Self {
             envelope,
             tag: message.tag,
@@ -90,11 +110,21 @@ impl<'a> Record<'a> {
             priority: message.priority,
             properties: message.properties().collect(),
             codec: codec(message.codec),
+            ttl_ms,
+            expire_at_ms,
+            flag: message.flag,
+            born_at_ms: message.born_at_ms,
+            born_host: message.born_host,
+            retries: message.retries,
             origin: origin.as_ref().map(origin_json),
             body,
             body_base64,
         }
     }
+}
+
+fn is_zero<T: Default + PartialEq>(number: &T) -> bool {
+    *number == T::default()
 }
 
 /// A message that has its place in a queue.

@@ -13,14 +13,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use apogee_client::{Batch, Client, Message, PendingBatch};
+use apogee_client::{Batch, Client, Message, PendingBatch, proto::DescribeResponse};
 use serde_json::json;
 use tokio::{io::AsyncReadExt, sync::mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Session,
-    lines::{Lines, LinesError},
+    lines::Lines,
     output::{self, Format, count},
     progress::Progress,
     signals, values,
@@ -38,7 +38,7 @@ It exits 0 only when the broker has confirmed everything. For one message it pri
 
 const BATCH_BYTES: usize = 1 << 20;
 /// Batches that are encoded and wait for room in the SDK's buffer, which is bounded in bytes.
-const READ_AHEAD_BATCHES: usize = 2;
+pub const READ_AHEAD_BATCHES: usize = 2;
 const BATCHES_IN_FLIGHT: usize = 256;
 
 #[derive(Debug, clap::Args)]
@@ -176,9 +176,21 @@ async fn read_body(limit_bytes: u64) -> Result<Vec<u8>> {
 
 /// Consecutive lines that travel as one batch.
 #[derive(Default)]
-struct Chunk {
-    batch: Batch,
+pub struct Chunk {
+    pub batch: Batch,
     extent: Extent,
+}
+
+impl Chunk {
+    pub fn has_room(&self, bytes: usize, limits: &DescribeResponse) -> bool {
+        self.batch.byte_len() + bytes <= BATCH_BYTES.min(limits.max_request_bytes as usize / 2)
+            && self.batch.len() < limits.max_batch_messages as usize
+    }
+
+    /// Counts a line that is added to the batch.
+    pub fn note(&mut self, number: u64, body_bytes: usize) {
+        self.extent = Extent { body_bytes: self.extent.body_bytes + body_bytes, last_line: number };
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -187,12 +199,11 @@ struct Extent {
     last_line: u64,
 }
 
-type Chunks = mpsc::Receiver<Result<Chunk, LinesError>>;
+type Chunks = mpsc::Receiver<Result<Chunk>>;
 
 /// Starts the thread that makes a copy of `template` of each line of standard input.
 fn read_lines(client: &Client, template: Message, skip_blank: bool) -> Chunks {
     let limits = client.description().clone();
-    let batch_bytes = BATCH_BYTES.min(limits.max_request_bytes as usize / 2);
     let (sender, chunks) = mpsc::channel(READ_AHEAD_BATCHES);
     thread::spawn(move || {
         let hand_over = |chunk: &mut Chunk| {
@@ -210,26 +221,23 @@ fn read_lines(client: &Client, template: Message, skip_blank: bool) -> Chunks {
                 if skip_blank && line.trim_ascii().is_empty() {
                     return;
                 }
-                if chunk.batch.byte_len() + line.len() > batch_bytes
-                    || chunk.batch.len() == limits.max_batch_messages as usize
-                {
+                if !chunk.has_room(line.len(), &limits) {
                     hand_over(&mut chunk);
                 }
                 chunk.batch.push_like(&template, line);
-                chunk.extent.body_bytes += line.len();
-                chunk.extent.last_line = number;
+                chunk.note(number, line.len());
             });
             hand_over(&mut chunk);
         }
         if let Err(error) = more {
-            sender.blocking_send(Err(error)).ok();
+            sender.blocking_send(Err(error.into())).ok();
         }
     });
     chunks
 }
 
 /// Returns how many messages were sent, if that is all of them and all are confirmed.
-async fn send_lines(client: &Client, topic: &str, mut chunks: Chunks) -> Result<u64> {
+pub async fn send_lines(client: &Client, topic: &str, mut chunks: Chunks) -> Result<u64> {
     let stop = signals::stop_token()?.child_token();
     let (in_flight, answers) = mpsc::channel(BATCHES_IN_FLIGHT);
     let submit = stop.run_until_cancelled(async move {

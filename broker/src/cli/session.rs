@@ -12,7 +12,7 @@ use super::{progress::Progress, secret, values};
 const GRACE: Duration = Duration::from_millis(100);
 
 /// The flags that say which broker to talk to.
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
     /// The broker that client commands talk to. https://ADDR uses TLS
@@ -91,7 +91,7 @@ impl Connection {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Session {
     pub client: Client,
     server: String,

@@ -12,6 +12,7 @@ use super::{
     Session,
     confirm::Confirmation,
     edit::{Changes, EditFlags},
+    export, import,
     output::{self, Format, ListFormat, Listed, Table, count},
     retention::{self, RetentionFlags},
     values,
@@ -24,6 +25,8 @@ Examples:
   apogee topic info orders --json
   apogee topic edit orders --ttl 7d --dry-run
   apogee topic edit clicks --retention 1h --max-size 20GiB
+  apogee topic export orders > orders.jsonl
+  apogee topic import orders-copy < orders.jsonl
   apogee topic purge orders
   apogee topic rm orders --force";
 
@@ -63,6 +66,10 @@ pub enum Command {
     Purge(Removal),
     /// Delete a topic with its messages, timers, transactions and every group's progress on it
     Rm(Removal),
+    /// Print the messages in a topic's queues as JSON lines, with exact bytes
+    Export(export::Args),
+    /// Send the messages of JSON lines, as export or `consume --json` prints them
+    Import(import::Args),
 }
 
 #[derive(Debug, clap::Args)]
@@ -138,6 +145,8 @@ impl Command {
             Self::Edit { name, settings, flags, confirmation } => {
                 edit(session, &name, &settings, flags, confirmation).await
             }
+            Self::Export(args) => args.run(session).await,
+            Self::Import(args) => args.run(session).await,
             Self::Purge(Removal { name, confirmation, format }) => {
                 let held = count(get(session, &name).await?.messages, "message");
                 confirmation.ask(&format!("drop {held} of topic {name}")).await?;
@@ -163,7 +172,7 @@ impl Command {
     }
 }
 
-async fn get(session: &Session, name: &str) -> Result<Topic> {
+pub async fn get(session: &Session, name: &str) -> Result<Topic> {
     session.call(session.client.admin().get_topic(TopicRequest { name: name.into() })).await
 }
 

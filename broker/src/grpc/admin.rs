@@ -15,6 +15,17 @@ impl Admin for Service {
         reply(caller(&request).trend(request.get_ref()))
     }
 
+    type BackupStream = super::streams::Outgoing<v1::BackupResponse>;
+
+    async fn backup(
+        &self,
+        request: Request<tonic::Streaming<v1::BackupRequest>>,
+    ) -> Reply<Self::BackupStream> {
+        let caller = caller(&request);
+        caller.admin()?;
+        reply(Ok(super::backup::serve(caller, request.into_inner())))
+    }
+
     async fn create_topic(&self, request: Request<v1::PutTopicRequest>) -> Reply<v1::Topic> {
         let caller = caller(&request);
         let v1::PutTopicRequest { name, settings } = request.into_inner();

@@ -3,6 +3,7 @@
 //! It only translates. Every rule is the engine's, and every wait is the node's.
 
 mod admin;
+mod backup;
 mod broker;
 mod cluster;
 mod gathering;

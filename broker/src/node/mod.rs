@@ -4,6 +4,7 @@
 //! speaks in the types of `apogee.v1`, the broker's own vocabulary, and leaves every rule to the engine.
 
 mod admin;
+mod backup;
 mod caller;
 mod checkpointer;
 mod cleaner;
@@ -21,6 +22,7 @@ mod queues;
 mod reads;
 mod retention;
 mod retries;
+pub mod salvage;
 mod search;
 mod send;
 mod show;
@@ -37,6 +39,7 @@ use std::sync::Arc;
 
 use apogee_proto::v1;
 use apogee_storage::{Disk, FlushMode, StoreError};
+pub use backup::Backup;
 pub use caller::{Caller, Following, Membership};
 pub use checkpointer::Checkpointer;
 pub use consume::Receipt;

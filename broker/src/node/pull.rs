@@ -72,8 +72,9 @@ impl Page {
         offsets: Range<u64>,
     ) -> Result<(Vec<Portion>, u64)> {
         if *self.filter.test() == Test::Nothing {
-            let end = offsets.end.min(offsets.start + self.messages_max);
-            return Ok((vec![(offsets.start..end).into()], end));
+            let found = reads::first_stored(store, self.topic, queue, offsets, self.messages_max)?;
+            let end = found.end;
+            return Ok((Vec::from_iter((!found.is_empty()).then(|| found.into())), end));
         }
         let (mut wanted, mut left) = (Vec::new(), self.messages_max);
         let span = offsets.start..offsets.end.min(offsets.start + TAG_SPAN);
@@ -110,17 +111,20 @@ impl Node {
 
         let mut next_offset = request.offset;
         loop {
-            let (Bounds { low, end }, ttl_ms) = {
+            let (Bounds { low, end }, unread, ttl_ms) = {
                 let ledger = self.log.ledger();
                 let topic =
                     ledger.topic(id).ok_or_else(|| Error::NoTopic(request.topic.clone()))?;
                 next_offset = topic.check_offset(queue.0, next_offset)?;
-                (topic.bounds(queue), topic.spec.ttl_ms)
+                let bounds = topic.bounds(queue);
+                // Letters that were redriven or purged are passed over.
+                let unread = topic.cleared.gaps(&(next_offset..bounds.end)).next();
+                next_offset = unread.as_ref().map_or(bounds.end, |unread| unread.start);
+                (bounds, unread, topic.spec.ttl_ms)
             };
             let mut runs = Vec::new();
-            let done = if next_offset < end {
-                let (spans, room) =
-                    (vec![(queue, next_offset..end)], Room::new(bytes_max as usize));
+            let done = if let Some(unread) = unread {
+                let (spans, room) = (vec![(queue, unread)], Room::new(bytes_max as usize));
                 let page = self.read_page(id, spans, &filter, messages_max, room, ttl_ms).await?;
                 (runs, next_offset) = (page.runs, page.cursors[0].offset);
                 !runs.is_empty() || Instant::now() >= deadline + LOOKING_MAX

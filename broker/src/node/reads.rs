@@ -21,6 +21,7 @@ use crate::engine::{
 const SCATTER_MAX: usize = 16;
 /// How much one step of a SQL scan reads.
 const SQL_STEP_BYTES: usize = 4 << 20;
+const SQL_STEP_MESSAGES: u64 = 1 << 16;
 /// Expired messages take no room, so a load reads this far even when it has none.
 const LOAD_BYTES_MIN: usize = 64 << 10;
 
@@ -91,6 +92,7 @@ pub fn select(
         Test::Tag(tags) => return scan(Some(&|tag| tags.matches(tag))),
         Test::Message(sql) => sql,
     };
+    let offsets = first_stored(store, topic, queue, offsets.clone(), SQL_STEP_MESSAGES)?;
     let runs = store.read(topic, queue, std::slice::from_ref(&offsets), SQL_STEP_BYTES)?;
     let messages = runs
         .iter()
@@ -108,6 +110,31 @@ pub fn select(
         },
     );
     Ok(runs.last().map_or(offsets.end, |last| last.run.offsets().end.min(offsets.end)))
+}
+
+/// The first consecutive messages among `offsets`, up to `most`; a salvaged queue has holes. If
+/// there are none, the empty range at their end.
+pub fn first_stored(
+    store: &Store,
+    topic: TopicId,
+    queue: QueueId,
+    offsets: Range<u64>,
+    most: u64,
+) -> Result<Range<u64>> {
+    let mut found = offsets.end..offsets.end;
+    store.scan(topic, queue, offsets, None, &mut |span| {
+        match () {
+            () if found.is_empty() => found = span.offsets,
+            () if found.end == span.offsets.start => found.end = span.offsets.end,
+            () => return ControlFlow::Break(()),
+        }
+        if found.end - found.start < most {
+            ControlFlow::Continue(())
+        } else {
+            ControlFlow::Break(())
+        }
+    })?;
+    Ok(found.start..found.end.min(found.start + most))
 }
 
 /// Loads `wanted`, which is not empty, as far as `room` allows.

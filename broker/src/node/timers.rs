@@ -190,7 +190,7 @@ impl Salvo {
 }
 
 /// A topic's timers from `from` up to the due time `until_ms`, each with whether it is cancelled.
-fn timers(
+pub(super) fn timers(
     store: &Store,
     topic: TopicId,
     from: Posting,
@@ -201,8 +201,11 @@ fn timers(
         reads::postings(store, topic, index::cancellation(from), until).peekable();
     reads::postings(store, topic, from, until_ms).map(move |timer| {
         let timer = timer?;
-        let cancellation = cancellations
-            .next_if(|next| next.as_ref().map_or(true, |&next| next == index::cancellation(timer)));
+        let own = index::cancellation(timer);
+        // A cancellation can outlive its timer.
+        while cancellations.next_if(|next| next.as_ref().is_ok_and(|&next| next < own)).is_some() {}
+        let cancellation =
+            cancellations.next_if(|next| next.as_ref().map_or(true, |&next| next == own));
         Ok((timer, cancellation.transpose()?.is_some()))
     })
 }

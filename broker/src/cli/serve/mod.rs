@@ -2,6 +2,7 @@
 //!
 //! Each group of flags has a file of its own, with the checks and conversions that belong to it.
 
+pub mod configuration;
 mod limits;
 mod listeners;
 mod monitoring;
@@ -9,7 +10,7 @@ mod security;
 mod set;
 mod storage;
 
-use std::{io::Write, sync::Arc, time::Duration};
+use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use apogee_broker::{
@@ -33,11 +34,18 @@ Examples:
   apogee serve
   apogee serve --data /var/lib/apogee --grpc 10.0.0.5:8081 --root-secret-file root.secret \\
     --tls-cert cert.pem --tls-key key.pem
-  apogee serve --remoting 0.0.0.0:9876 --advertise mq.example.com:19876 --allow-anonymous";
+  apogee serve --remoting 0.0.0.0:9876 --advertise mq.example.com:19876 --allow-anonymous
+  apogee serve --config /etc/apogee/apogee.toml
+
+Every flag is also a variable and a key of the configuration file: --segment-size 64MiB is
+APOGEE_SEGMENT_SIZE=64MiB and segment-size = \"64MiB\". Flags win, then variables, then the file.";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
+    /// A TOML file of settings, whose keys are these flags without their dashes
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     #[command(flatten)]
     storage: storage::Flags,
     #[command(flatten)]
@@ -141,6 +149,9 @@ impl Args {
             tokio::spawn(remoting::serve(gates.clone(), listener, self.listeners.advertise.clone()))
         });
         let mut server = tokio::spawn(grpc::serve(gates.clone(), listener));
+        if let Some(file) = &self.config {
+            tracing::info!(?file, "read the configuration");
+        }
         tracing::info!(%address, data = ?self.storage.data, flush = ?self.storage.flush, "serving");
         // The broker serves whether or not anyone reads its output.
         writeln!(std::io::stdout(), "{ready}").ok();

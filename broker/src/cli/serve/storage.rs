@@ -13,7 +13,7 @@ use crate::cli::{retention, values};
 #[command(next_help_heading = "Storage")]
 pub struct Flags {
     /// The folder that holds the log
-    #[arg(long, value_name = "DIR", default_value = "./apogee-data", env = "APOGEE_DATA")]
+    #[arg(long, value_name = "DIR", default_value = "./apogee-data")]
     pub data: PathBuf,
     /// When a send or an ack is confirmed
     #[arg(long, value_name = "MODE", default_value = "sync")]

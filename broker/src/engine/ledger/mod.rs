@@ -3,6 +3,7 @@
 //! The ledger changes only in [`Ledger::apply`], and reads no disk, clock or setting. So the same
 //! entries always give the same ledger, and a checkpoint plus the tail equals a full replay.
 
+mod mending;
 mod producers;
 mod progress;
 mod seen;
@@ -15,6 +16,7 @@ mod weights;
 use std::{collections::BTreeMap, sync::Arc};
 
 use apogee_storage::{Entry, MessageNumber, Payload, QueueId, Timestamp, TopicId};
+pub use mending::Mender;
 pub use producers::Recall;
 pub use progress::{Delta, Loan, Progress, Retry};
 use prost::Message as _;
