@@ -43,12 +43,14 @@ COUNTS = {
     "bulk-watched": 3_000_000,
     "drain-watched": 2_000_000,
     "listing": 4_000_000,
+    "backup": 20_000,
 }
 # What waits in the broker besides the messages that are timed.
 BACKLOGS = {"stuck-key": 1_000_000, "timers": 10_000_000}
 VARIANTS = {"async": ["bulk"], "keyed-empty": ["keyed", "--handler=0s"]}
 TOPIC = "bench"
 LISTED_TOPICS = 10_000
+BACKED_UP = 1_000_000
 
 
 def run(plan: Plan) -> Iterator[Row]:
@@ -117,6 +119,8 @@ def _on_one_broker(plan: Plan, folder: Path, workload: str, count: int) -> list[
         if workload == "clean":
             # With less than two segments there is too little to time.
             return _clean(server, count) if count >= COUNTS[workload] else []
+        if workload == "backup":
+            return _backup(server, folder, count)
         if workload in VARIANTS:
             base, *options = VARIANTS[workload]
             return [replace(row, workload=workload) for row in server.bench(base, count, *options)]
@@ -132,6 +136,25 @@ def _clean(server: Server, count: int) -> list[Row]:
         Row("apogee", it["workload"], it["rate"], it["median_us"], it["p99_us"])
         for it in map(json.loads, lines)
     ]
+
+
+def _backup(server: Server, folder: Path, count: int) -> list[Row]:
+    """Sends without and then during a backup onto the same disk, which must outlast them."""
+
+    def sends(suffix: str) -> list[Row]:
+        rows = server.bench("lone", count) + server.bench("many", count * 30)
+        return [replace(row, workload=f"backup-{row.workload}{suffix}") for row in rows]
+
+    server.bench("fill", BACKED_UP, "--topic", TOPIC)
+    baseline = sends("-baseline")
+    copy = folder / "backup"
+    with start(server.command("store", "backup", str(copy))) as backup:
+        backup.wait_until("begin", lambda: any(copy.glob("*.part")))
+        during = sends("")
+        if (copy / "manifest").exists():
+            raise backup.failure("ended before the sends did; lower --scale")
+        backup.finish()
+    return baseline + during
 
 
 def _send_lines(server: Server, folder: Path, count: int) -> Row:

@@ -153,7 +153,7 @@ def _absolute(ours: dict[str, Row]) -> Iterator[Outcome]:
         if name.startswith("listing-") and listing.ready_ms:
             yield Outcome(f"{name}: slowest answer", listing.ready_ms, " ms", under=200)
 
-    for name in ("clean-lone", "clean-many"):
+    for name in ("clean-lone", "clean-many", "backup-lone", "backup-many"):
         during, before = row(name).p99_us, row(f"{name}-baseline").p99_us
         if during and before:
             yield Outcome(f"{name}: p99 against its baseline", during / before, "x", under=2)
