@@ -117,6 +117,26 @@ fn a_variable_turns_off_a_switch_that_the_file_turns_on() {
 }
 
 #[test]
+fn the_example_file_starts_a_broker_and_so_does_each_setting_that_it_suggests() {
+    let example = include_str!("../../deploy/apogee.toml");
+    let suggested = example.lines().filter(|line| line.contains(" = ") && !line.contains("tls-"));
+    let suggested: Vec<_> = suggested.map(|line| line.trim_start_matches("# ")).collect();
+    for contents in [example.into(), suggested.join("\n")] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = serve(folder.path(), contents.replace("/var/lib/apogee", "."));
+        command.args(words("--data log --remoting off --http off --segment-size 1MiB"));
+        Process::spawn(&mut command).read_line().expect("the broker starts");
+    }
+}
+
+#[test]
+fn a_flag_may_need_another_that_the_file_gives() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = serve(folder.path(), format!("{QUIET}tls-key = 'key.pem'"));
+    run(command.args(["--tls-cert", "absent.pem"]), "").fails_with("absent.pem");
+}
+
+#[test]
 fn bash_completes_commands_and_flags() {
     let script = run(&mut apogee(&["completions", "bash"]), "").succeeds().stdout;
     let ask = br#"

@@ -10,7 +10,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{Shell, numbered_lines, words};
-use crate::harness::{Broker, Finished, Process, Signal, apogee, run, wait_for};
+use crate::{
+    harness::{Broker, Finished, Process, Signal, apogee, run, wait_for},
+    security::Secured,
+};
 
 fn folder() -> TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
@@ -171,6 +174,18 @@ fn no_store_command_overwrites_data_and_no_broker_serves_a_backup() {
     run(&mut empty.serve_command(), "").fails_with("apogee store restore");
     broker.restart();
     assert_eq!(broker.contents("log"), b"a\n");
+}
+
+#[test]
+fn only_an_admin_of_everything_may_back_up_and_a_restored_broker_has_its_users() {
+    let (secured, backup) = (Secured::start(&[]), folder());
+    secured.add("bob", "--monitor --send * --consume * --group * --admin-topic * --admin-group *");
+    let command = format!("store backup {}", backup.path().display());
+    secured.cli("bob", &command).fails_with("sign in as an admin");
+    secured.broker.try_run(&command).fails_with("credentials");
+    assert!(files(backup.path(), "").is_empty());
+    secured.cli("ada", &command).succeeds();
+    restored(backup.path()).try_run("topic ls").fails_with("credentials");
 }
 
 #[test]

@@ -68,12 +68,15 @@ pub fn salvage(
     let from = Folder::new(from);
     let names = from.list()?;
     super::check_is_store(&from, &names)?;
+    let found = survey::found_pieces(&from, &names);
     let (pieces, cluster) = match Manifest::load(&from, MANIFEST) {
-        Ok(manifest) => (survey::listed_pieces(&from, &manifest)?, manifest.chain().cluster),
+        Ok(manifest) => {
+            let found = if manifest.seat.is_none() { found } else { Vec::new() };
+            with_unlisted(survey::listed_pieces(&from, &manifest)?, manifest.chain().cluster, found)
+        }
         Err(error @ StoreError::UnknownVersion { .. }) => return Err(error),
-        Err(_) => (Vec::new(), 0),
+        Err(_) => with_unlisted(Vec::new(), found.last().map_or(0, |last| last.1), found),
     };
-    let (pieces, cluster) = with_unlisted(pieces, cluster, survey::found_pieces(&from, &names));
     let checkpoints = names.iter().rev().filter(|name| is_kind(name, CHECKPOINT));
     let base = checkpoints
         .filter_map(|name| Checkpoint::load(&from, name).ok())
@@ -109,7 +112,6 @@ fn with_unlisted(
     cluster: u128,
     found: Vec<(Piece, u128)>,
 ) -> (Vec<Piece>, u128) {
-    let cluster = found.last().filter(|_| cluster == 0).map_or(cluster, |last| last.1);
     let listed_end = pieces.last().map_or(0, |last| last.id.sequence);
     let later =
         found.into_iter().filter(|(piece, own)| *own == cluster && piece.id.sequence > listed_end);

@@ -136,13 +136,15 @@ pub(super) struct Piece {
     pub end: Option<u64>,
 }
 
-/// The listed segments, and then those that continue them.
+/// The listed segments, and then those that continue them, unless a replica may have cut those.
 pub(super) fn listed_pieces(folder: &Folder, manifest: &Manifest) -> Result<Vec<Piece>> {
     let listed = manifest.segments.iter();
     let mut pieces: Vec<_> =
         listed.map(|it| Piece { id: it.id, end: it.sealed.then_some(it.length_bytes) }).collect();
     let mut chain = manifest.chain();
-    while let Some(Segment { id, .. }) = Segment::open_next(folder, chain)? {
+    while manifest.seat.is_none()
+        && let Some(Segment { id, .. }) = Segment::open_next(folder, chain)?
+    {
         pieces.push(Piece { id, end: None });
         chain.previous = id;
     }
