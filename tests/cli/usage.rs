@@ -40,6 +40,16 @@ fn every_example_in_the_help_and_the_manual_is_a_valid_command() {
 }
 
 #[test]
+fn the_operations_page_says_what_to_do_for_each_alert() {
+    let rules = include_str!("../../deploy/alerts.yml").lines();
+    let alerts: Vec<_> = rules.filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
+    let rows = include_str!("../../docs/operations.md").lines();
+    let answered = rows.filter(|row| row.starts_with("| `Apogee")).map(|row| row.split('`').nth(1));
+    assert!(!alerts.is_empty());
+    assert_eq!(answered.flatten().collect::<Vec<_>>(), alerts);
+}
+
+#[test]
 fn the_server_flag_overrides_the_environment_and_may_list_several() {
     let (first, mut second) = (Broker::start(), Broker::start());
     first.run(&format!("topic add elsewhere --server {}", second.address()));
