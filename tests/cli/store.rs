@@ -328,3 +328,29 @@ fn after_any_damage_each_message_is_either_served_at_its_offset_or_listed_as_los
         assert!(offsets.into_iter().eq(0..400), "seed {seed}: {report}");
     }
 }
+
+#[test]
+fn a_cleaned_store_can_be_backed_up_and_salvaged_and_is_then_cleaned_past_its_holes() {
+    let (mut broker, backup) = (Broker::start_with(&["--segment-size", "64KiB"]), folder());
+    let back_up = |broker: &Broker| {
+        broker.json(&format!("store backup {} --rate 1GiB", backup.path().display()))
+    };
+    broker.run("topic add busy --retention 1ms");
+    for body in ["alpha", "bravo", "charlie"] {
+        broker.feed("send busy --lines", numbered_lines(20, 10_000)).succeeds();
+        broker.run(&format!("send quiet {body}"));
+    }
+    let before = back_up(&broker)["bytes"].as_u64().unwrap();
+    broker.run("consume busy --group audit --count 60");
+    wait_for("the backup shrinks", || back_up(&broker)["bytes"].as_u64().unwrap() < before / 3);
+    assert_eq!(restored(backup.path()).contents("quiet"), b"alpha\nbravo\ncharlie\n");
+
+    broker.stop();
+    damage(broker.data_dir(), "alpha", false);
+    let (saved, report) = salvaged(&broker);
+    let lost = json!({"topic": "quiet", "queue": 0, "offset": 0, "count": 1, "unfinished_by": []});
+    assert_eq!(report["lost_messages"], json!([lost]));
+    assert_eq!(saved.run("consume quiet --group audit --count 2").lines(), ["bravo", "charlie"]);
+    saved.run("topic edit quiet --retention 1ms --force");
+    wait_for("retention passes the hole", || saved.json("topic info quiet")["messages"] == 0);
+}
