@@ -19,7 +19,11 @@ use super::{
     meters::Meters,
     writer::Threads,
 };
-use crate::engine::{Error, Ledger, Result, Sequencer, Settings, clock::Clock, ledger::Touched};
+use crate::engine::{
+    Error, Ledger, Result, Sequencer, Settings,
+    clock::{Clock, later},
+    ledger::Touched,
+};
 
 /// How long a request waits for an election to end before it is refused.
 const ELECTION_PATIENCE: Duration = Duration::from_millis(1500);
@@ -171,7 +175,9 @@ impl Node {
 
 impl Basis {
     fn log(&self, ahead: Ledger) -> Arc<Log> {
-        let mut clock = Clock::new(system_now(), self.ledger.read().time());
+        // Lease ids start from the time, which must move on even if this node's clock is behind.
+        let logged = later(self.ledger.read().time(), Duration::from_millis(1));
+        let mut clock = Clock::new(system_now(), logged);
         let sequencer =
             Sequencer::resume(self.settings.clone(), ahead, clock.read(system_now()).time);
         let Self { store, ledger, meters, .. } = self.clone();

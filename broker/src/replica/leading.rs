@@ -12,7 +12,7 @@ use std::{
 use apogee_storage::Entry;
 use futures_util::{StreamExt as _, stream::FuturesUnordered};
 use openraft::{
-    ChangeMembers, Instant as _, LogIdOptionExt as _, RaftMetrics,
+    ChangeMembers, Instant as _, RaftMetrics,
     async_runtime::WatchReceiver as _,
     errors::Fatal,
     impls::ProgressResponder,
@@ -25,6 +25,7 @@ use tokio::{
 
 use super::{
     Replica,
+    members::matched_entries,
     types::{LogId, Proposal, Raft, Types, Voter},
 };
 use crate::{
@@ -42,6 +43,8 @@ const HEARTBEATS_MISSED_MAX: u32 = 3;
 pub enum Task {
     Change(ChangeMembers<Voter, Member>),
     HandOver(Voter),
+    /// Confirms what was begun, before a stop without a successor.
+    Finish,
 }
 
 pub type Order = (Task, oneshot::Sender<Result<()>>);
@@ -194,10 +197,15 @@ impl Replica {
                             return;
                         }
                     }
+                    Task::Finish => {
+                        self.resign(raft, &tenure, last, None).await;
+                        _ = done.send(Ok(()));
+                        return;
+                    }
                     Task::HandOver(successor) => {
                         // The tenure ends as soon as the successor stands, and this loop with it.
                         _ = done.send(Ok(()));
-                        return self.resign(raft, &tenure, last, successor).await;
+                        return self.resign(raft, &tenure, last, Some(successor)).await;
                     }
                 },
                 entries = tenure.next_group() => verdicts.extend(propose(raft, entries, &mut last).await),
@@ -206,21 +214,29 @@ impl Replica {
     }
 
     /// Finishes what was begun, so that no outcome is left unknown, and has `successor` elected.
-    async fn resign(&self, raft: &Raft, tenure: &Tenure, mut last: LogId, successor: Voter) {
+    async fn resign(
+        &self,
+        raft: &Raft,
+        tenure: &Tenure,
+        mut last: LogId,
+        successor: Option<Voter>,
+    ) {
         self.stage.nodes.borrow().clone().wind_down();
         _ = propose(raft, tenure.last_group(), &mut last).await;
         let (mut all, patience) = (raft.metrics(), self.config.lease());
         let has_all = |metrics: &RaftMetrics<Types>| {
-            let matched = metrics.replication.as_ref().and_then(|all| *all.get(&successor)?);
+            let has_come = successor.is_none_or(|it| matched_entries(metrics, it) > last.index);
             let stalled = self.log.progress().borrow().full.is_some();
-            matched.next_index() > last.index && (stalled || metrics.last_applied >= Some(last))
+            has_come && (stalled || metrics.last_applied >= Some(last))
         };
         _ = timeout(patience, async {
             while !has_all(&all.borrow_watched()) && all.changed().await.is_ok() {}
         })
         .await;
         self.step_down();
-        if raft.trigger().transfer_leader(successor).await.is_ok() {
+        if let Some(successor) = successor
+            && raft.trigger().transfer_leader(successor).await.is_ok()
+        {
             sleep(patience).await;
         }
     }

@@ -39,7 +39,7 @@ use parking_lot::Mutex;
 pub use status::Figures;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
-use tonic::transport::ClientTlsConfig;
+use tonic::{service::interceptor::InterceptedService, transport::ClientTlsConfig};
 
 use self::{
     admission::Verdict,
@@ -48,6 +48,7 @@ use self::{
     machine::Machine,
     network::Network,
     scribe::Chore,
+    service::Service,
     stage::{Source, Stage},
     transfer::Transfers,
     types::{Entry, LeaderId, Like as _, LogId, Membership, Raft, Types, Vote, Voter},
@@ -188,8 +189,10 @@ impl Replica {
     }
 
     /// What the other nodes call. It checks their secret itself.
-    pub fn peer_service(self: &Arc<Self>) -> PeerServer<service::Service> {
-        PeerServer::new(service::Service(self.clone())).max_decoding_message_size(usize::MAX)
+    pub fn peer_service(self: &Arc<Self>) -> InterceptedService<PeerServer<Service>, Service> {
+        let service = Service(self.clone());
+        let server = PeerServer::new(service.clone()).max_decoding_message_size(usize::MAX);
+        InterceptedService::new(server, service)
     }
 
     /// Resolves when this node can no longer take part.
@@ -216,8 +219,8 @@ impl Replica {
 
     /// Hands over the lead, if another node can take it, and takes part no more.
     pub async fn leave(&self) {
-        if !self.ended.is_cancelled() {
-            _ = self.hand_over(0).await;
+        if !self.ended.is_cancelled() && self.hand_over(0).await.is_err() {
+            _ = self.order(leading::Task::Finish).await;
         }
         self.ended.cancel();
         self.step_down();

@@ -7,39 +7,45 @@ use futures_util::{StreamExt as _, future::ready, stream::BoxStream};
 use openraft::raft::{
     AppendEntriesRequest, AppendError, AppendResult, TransferLeaderRequest, VoteRequest,
 };
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Status, Streaming, service::Interceptor};
 
 use super::{
     Replica, link,
+    network::Network,
     types::{Entry, Like, Raft, Types},
 };
-use crate::engine::members::Member;
+use crate::{engine::members::Member, transport::Ends};
 
 type Reply<T> = Result<Response<T>, Status>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Service(pub Arc<Replica>);
 
-impl Service {
-    fn check_secret<T>(&self, request: &Request<T>) -> Result<(), Status> {
-        let network = &self.0.network;
-        let refusal = match &network.dialer.secret {
-            Some(secret) if secret.is_proved(network.own.node, request.metadata()) => return Ok(()),
+/// Checks a call by its headers, so that nothing of a stranger's request is read.
+impl Interceptor for Service {
+    fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
+        let Network { dialer, own, .. } = &self.0.network;
+        let refusal = match &dialer.secret {
+            _ if own.address.starts_with("https://") && !Ends::of(&request).tls => {
+                "its peers must use TLS; give every node the same --peers"
+            }
+            Some(secret) if secret.is_proved(own.node, request.metadata()) => return Ok(request),
             Some(_) => {
                 "the shared secret or the node id is wrong; \
-                        give every node the same --peer-secret-file and --peers"
+                 give every node the same --peer-secret-file and --peers"
             }
             None if link::has_proof(request.metadata()) => {
                 "it has no shared secret; give every node the same --peer-secret-file"
             }
-            None => return Ok(()),
+            None => return Ok(request),
         };
         Err(Status::unauthenticated(refusal))
     }
+}
 
-    /// This node's Raft, if the call comes from a peer and is meant for this very store.
+impl Service {
+    /// This node's Raft, if the call is meant for this very store.
     fn raft<T>(&self, request: &Request<T>) -> Result<&Raft, Status> {
-        self.check_secret(request)?;
         let raft = self.0.raft.get();
         raft.filter(|raft| link::addressee(request.metadata()) == Some(*raft.node_id())).ok_or_else(
             || Status::failed_precondition("it has not joined the caller's set with this store"),
@@ -55,8 +61,7 @@ fn stopped(error: impl ToString) -> Status {
 impl Peer for Service {
     type AppendStream = BoxStream<'static, Result<v1::PeerAppended, Status>>;
 
-    async fn introduce(&self, request: Request<v1::PeerEmpty>) -> Reply<v1::PeerIntroduction> {
-        self.check_secret(&request)?;
+    async fn introduce(&self, _: Request<v1::PeerEmpty>) -> Reply<v1::PeerIntroduction> {
         Ok(Response::new(self.0.introduction()))
     }
 

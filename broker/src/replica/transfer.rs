@@ -70,10 +70,10 @@ impl Replica {
         while offer.is_none() {
             let (store, before) = (self.log.store(), members());
             let files = blocking(move || store.snapshot()).await?;
-            if let Some(members) = members().filter(|after| Some(after) == before.as_ref()) {
+            if members() == before {
                 let description = v1::PeerSnapshot {
                     last: Like::of(files.summary().last.map(log_id)),
-                    members: members.encode_to_vec().into(),
+                    members: before.map(|members| members.encode_to_vec().into()),
                     catalog: files.catalog(),
                 };
                 *offer = Some(Offer { files: Arc::new(files), description, used: Instant::now() });
@@ -139,8 +139,11 @@ impl Replica {
 
 async fn receive(mut client: Client, source: Source) -> Result<Snapshot, Status> {
     let offer = client.offer_snapshot(v1::PeerEmpty {}).await?.into_inner();
-    let members =
-        Members::decode(offer.members).map_err(|error| Status::from_error(error.into()))?;
+    let members = offer
+        .members
+        .map(Members::decode)
+        .transpose()
+        .map_err(|error| Status::from_error(error.into()))?;
     let snapshot = offer.last.unwrap_or_default().index;
     let mut files =
         blocking(move || Receiver::begin(source.disk, &offer.catalog, Purpose::Replace)).await?;
@@ -160,7 +163,7 @@ async fn receive(mut client: Client, source: Source) -> Result<Snapshot, Status>
             files = blocking(move || files.write(&chunk).map(|()| files)).await?;
         }
     }
-    let last_membership = stored_membership(Some(&members));
+    let last_membership = stored_membership(members.as_ref());
     let meta = SnapshotMeta { last_log_id: offer.last.get(), last_membership };
     Ok(Snapshot { meta, snapshot: Some(Box::new(files)) })
 }

@@ -75,6 +75,11 @@ impl Flags {
         if let Some(replica) = gates.replica().filter(|_| gate.has_users()) {
             replica.check_guarded()?;
         }
+        let own = gates.replica().map(|replica| replica.whereabouts());
+        ensure!(
+            !self.require_tls || own.is_none_or(|own| own.grpc.starts_with("https://")),
+            "with --require-tls the nodes must use it too; write each of --peers as ID=https://HOST:PORT"
+        );
         // A node that joins a set learns its users there, and lets no stranger in until then.
         if let Some(address) = addresses.find(|own| !own.ip().to_canonical().is_loopback()) {
             ensure!(
