@@ -45,7 +45,9 @@ const SYSTEM_GROUP_PREFIX: &str = "CID_RMQ_SYS_";
 pub enum Sdk {
     Java,
     CSharp,
+    Go,
     Node,
+    Python,
     Rust,
     Other,
 }
@@ -92,16 +94,18 @@ impl Call {
         match self.header(&LANGUAGE) {
             b"JAVA" => Sdk::Java,
             b"DOTNET" => Sdk::CSharp,
+            b"GO" | b"GOLANG" => Sdk::Go,
             b"HTTP" | b"NODE_JS" | b"NODEJS" => Sdk::Node,
+            b"PYTHON" => Sdk::Python,
             b"RUST" => Sdk::Rust,
             _ => Sdk::Other,
         }
     }
 
-    /// The SDK's major and minor version.
-    pub fn version(&self) -> Option<(u32, u32)> {
+    /// The SDK's version, with 0 for each number that it does not give.
+    pub fn version(&self) -> [u32; 3] {
         let mut numbers = self.text(&VERSION).split('.').map_while(|number| number.parse().ok());
-        numbers.next().zip(numbers.next())
+        std::array::from_fn(|_| numbers.next().unwrap_or(0))
     }
 
     /// The host and port that the request was addressed to.

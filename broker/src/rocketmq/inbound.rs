@@ -56,7 +56,7 @@ pub struct Inbound {
 impl Inbound {
     /// `accepted` says whether a topic takes a type.
     pub fn suits(&self, accepted: &[MessageType]) -> bool {
-        // Node's SDK gives every message the priority 0.
+        // Node's SDK calls a message of priority 0 a normal one.
         let unranked = self.kind == MessageType::Priority && self.message.priority == Some(0);
         accepted.contains(&self.kind) || unranked && accepted.contains(&MessageType::Normal)
     }

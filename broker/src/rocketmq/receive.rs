@@ -13,7 +13,7 @@ use apogee_storage::QueueId;
 use bytes::Bytes;
 
 use super::{
-    call::Call,
+    call::{Call, Sdk},
     handles::Receipt,
     inbound::millis,
     outbound::{self, Outbound, Place},
@@ -56,13 +56,16 @@ pub(super) async fn receive(call: &Call, request: ReceiveMessageRequest) -> Answ
         (true, false) => Packing::Stretches,
         (true, true) => Packing::OneKey,
     };
+    // Go's FIFO consumer goes on with its batch while a failed message waits for its retry.
+    let overtakes = matches!(packing, Packing::OneKey) && call.sdk() == Sdk::Go;
+    let batch_max = if overtakes { 1 } else { BATCH_MAX };
     let join = v1::Join {
         topic: topic.clone(),
         group,
         filter: request.filter_expression.and_then(filter),
         client: call.client_id(),
         lease_ms: lease.as_millis() as u64,
-        prefetch: request.batch_size.clamp(1, BATCH_MAX) as u32,
+        prefetch: request.batch_size.clamp(1, batch_max) as u32,
         ..Default::default()
     };
     let address = call.ends.peer.to_string();

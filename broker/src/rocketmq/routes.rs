@@ -83,8 +83,10 @@ fn offer(
         Ok::<_, Refusal>((topic.read_queues().max(topic.write_queues()), permission, types))
     })??;
     // These SDKs fail on a type that they do not know, so they hear of it only if there is no other.
+    // Which of C#'s releases know priorities is not certain, so it is told not to check types.
     let predates_priority = match call.sdk() {
-        Sdk::Java | Sdk::CSharp => call.version() < Some((5, 2)) && types.len() > 1,
+        Sdk::Java => call.version() < [5, 2, 0] && types.len() > 1,
+        Sdk::CSharp => types.len() > 1,
         _ => false,
     };
     let known = types.iter().filter(|&&own| own != MessageType::Priority || !predates_priority);

@@ -10,7 +10,7 @@ use apogee_proto::{
 use bytes::Bytes;
 
 use super::{
-    call::Call,
+    call::{Call, Sdk},
     handles,
     inbound::{self, Inbound},
     status::{self, Answer, Refusal},
@@ -27,7 +27,13 @@ const MESSAGES_MAX: usize = 10_000;
 
 /// Stores all of a request's messages or none. Most SDKs read only the answer's own status.
 pub(super) async fn send(call: &Call, request: Bytes) -> Answer<Reply> {
-    let (send, mut entries) = translate(call, &request)?;
+    let (send, mut entries) = translate(call, &request).map_err(|mut refusal| {
+        // Rust's SDK panics at a code that is newer than itself, and this is the only one.
+        if refusal.code == Code::MessageBodyEmpty && call.sdk() == Sdk::Rust {
+            refusal.code = Code::BadRequest;
+        }
+        refusal
+    })?;
     drop(request);
     let half_of = send.transaction.is_some().then(|| send.topic.clone());
     let caller = &call.caller;

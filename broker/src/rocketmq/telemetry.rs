@@ -1,6 +1,6 @@
 //! The stream on which a client states its settings, learns the broker's, and is asked questions.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use apogee_proto::rocketmq::{
     ClientType, Code, CustomizedBackoff, ExponentialBackoff, Metric, Publishing, RetryPolicy,
@@ -29,6 +29,7 @@ const UNSENT_MAX: usize = 2;
 const SILENCE_MAX: Duration = Duration::from_mins(11);
 /// Node's SDK listens for its settings only once all its routes have come, so it may miss them.
 const REPEATS_AFTER_ROUTE: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(100)];
+const NODE_TAKES_SECONDS_FOR_MS: RangeInclusive<[u32; 3]> = [1, 0, 0]..=[1, 0, 8];
 
 const SEND_ATTEMPTS: i32 = 3;
 const SEND_BACKOFF_MS: [u64; 2] = [10, 1000];
@@ -133,8 +134,9 @@ fn settle_producer(call: &Call, publishing: &mut Publishing) -> RetryPolicy {
         }
     }
     publishing.max_body_size = call.caller.settings().message_bytes_max as i32;
-    publishing.validate_message_type = true;
-    RetryPolicy { max_attempts: SEND_ATTEMPTS, strategy: Some(doubling(&SEND_BACKOFF_MS)) }
+    // C#'s routes may leave out a type that the topic takes. The broker checks in any case.
+    publishing.validate_message_type = call.sdk() != Sdk::CSharp;
+    RetryPolicy { max_attempts: SEND_ATTEMPTS, strategy: Some(doubling(call, &SEND_BACKOFF_MS)) }
 }
 
 async fn settle_consumer(
@@ -155,11 +157,13 @@ async fn settle_consumer(
     subscription.fifo = Some(*client.fifo.get_or_init(|| own.unwrap_or(routes::is_fifo(&group))));
     subscription.receive_batch_size = Some(BATCH_MAX);
     subscription.long_polling_timeout = Some(span(POLL_MAX.as_millis() as u64));
-    // Node's SDK reads only the first kind of back-off, and Python's only the second.
+    // Node's SDK reads only the first kind of back-off. Python's reads only the second, and drops
+    // fractions of a second, which would leave a short pause none at all.
+    let unit_ms = if call.sdk() == Sdk::Python { 1000 } else { 1 };
     let strategy = match call.sdk() {
-        Sdk::Node => doubling(&group.backoff_ms),
+        Sdk::Node => doubling(call, &group.backoff_ms),
         _ => Strategy::CustomizedBackoff(CustomizedBackoff {
-            next: group.backoff_ms.iter().copied().map(span).collect(),
+            next: group.backoff_ms.iter().map(|ms| span(ms.next_multiple_of(unit_ms))).collect(),
         }),
     };
     let max_attempts = i32::try_from(group.max_attempts).ok().filter(|&limit| limit > 0);
@@ -167,7 +171,10 @@ async fn settle_consumer(
 }
 
 /// A back-off that doubles from the first of `steps_ms` to the last.
-fn doubling(steps_ms: &[u64]) -> Strategy {
-    let [initial, max] = [steps_ms.first(), steps_ms.last()].map(|ms| ms.copied().map(span));
+fn doubling(call: &Call, steps_ms: &[u64]) -> Strategy {
+    // A FIFO consumer of these releases would spend hours' worth of attempts in seconds.
+    let misreads = call.sdk() == Sdk::Node && NODE_TAKES_SECONDS_FOR_MS.contains(&call.version());
+    let scale = if misreads { 1000 } else { 1 };
+    let [initial, max] = [steps_ms.first(), steps_ms.last()].map(|ms| Some(span(ms? * scale)));
     Strategy::ExponentialBackoff(ExponentialBackoff { initial, max, multiplier: 2.0 })
 }

@@ -155,6 +155,10 @@ async fn a_topic_takes_the_type_that_mqadmin_gave_it() {
     }
     let older = sdk.with("x-mq-language", "JAVA").with("x-mq-client-version", "5.0.7");
     assert_eq!(older.route(TOPIC, None).await.message_queues[0].accept_message_types.len(), 4);
+    let sharp = sdk.with("x-mq-language", "DOTNET").with("x-mq-client-version", "5.2.0");
+    assert_eq!(sharp.route(TOPIC, None).await.message_queues[0].accept_message_types.len(), 4);
+    let told = sharp.introduce(producing()).await.1.pub_sub;
+    assert!(matches!(told, Some(PubSub::Publishing(own)) if !own.validate_message_type));
     put_topic(&broker, "lite", "+message.type=LITE");
     assert!(sdk.route("lite", None).await.status.unwrap().message.contains("lite topics"));
 }
