@@ -2,4 +2,5 @@
 
 mod java;
 mod mqadmin;
+mod sdks;
 mod wire;

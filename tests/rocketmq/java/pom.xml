@@ -71,6 +71,7 @@
           <!-- The benchmark's load programs have no Maven project of their own. -->
           <additionalSourceDirectories>
             <directory>${project.basedir}/../../../benches/comparison</directory>
+            <directory>${project.basedir}/../../../examples/rocketmq/java</directory>
           </additionalSourceDirectories>
         </configuration>
       </plugin>
