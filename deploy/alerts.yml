@@ -91,3 +91,26 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "No producer answered for some transactions on {{ $labels.instance }}. Commit them or roll them back."
+
+  - name: apogee-replica-set
+    rules:
+      - alert: ApogeeNoLeader
+        expr: apogee_set_has_leader == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} knows of no leader. Its Cluster page has the reason."
+
+      - alert: ApogeeMemberDown
+        expr: apogee_set_member_up == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Node {{ $labels.node }} does not answer the leader, so the set can bear fewer failures. Start or replace it."
+
+      - alert: ApogeeMemberLagging
+        expr: apogee_set_member_lag_entries > 10000 and apogee_set_member_up == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Node {{ $labels.node }} does not keep up with the leader. Check its disk and network."

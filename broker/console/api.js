@@ -7,11 +7,12 @@ const STORED = "apogee-credentials";
 export class Refusal extends Error {
   /**
    * @param {number} status
-   * @param {string} message
+   * @param {ApiError} error
    */
-  constructor(status, message) {
-    super(message);
+  constructor(status, error) {
+    super(error.message);
     this.status = status;
+    this.error = error;
   }
 }
 
@@ -31,11 +32,11 @@ export async function call(method, request = {}, query = "") {
     ...options,
     signal: AbortSignal.timeout(60_000),
   }).catch(() => {
-    throw new Refusal(0, "The broker does not answer.");
+    throw new Refusal(0, { message: "The broker does not answer." });
   });
   const isJson = response.headers.get("content-type") === "application/json";
   const answer = isJson ? await response.json() : { message: await response.text() };
-  if (!response.ok || !isJson) throw new Refusal(response.status, answer.message);
+  if (!response.ok || !isJson) throw new Refusal(response.status, answer);
   return answer;
 }
 

@@ -2,8 +2,9 @@
 
 import { call, ifAllowed, Refusal, signIn, signOut, user } from "./api.js";
 import { describe, field, submitted } from "./dialogs.js";
-import { button, h, href, patch } from "./dom.js";
+import { badge, button, h, href, patch } from "./dom.js";
 import { count, duration, setClock, time } from "./format.js";
+import { clusterPage, pageAt } from "./pages/cluster.js";
 import { groupPage } from "./pages/group.js";
 import { timersPage, transactionsPage } from "./pages/held.js";
 import { letterGroupsPage, lettersPage } from "./pages/letters.js";
@@ -36,6 +37,7 @@ const SECTIONS = [
     "transactions",
     { label: "Transactions", page: transactionsPage, total: (own) => own.openTransactions },
   ],
+  ["cluster", { label: "Cluster", page: clusterPage }],
 ];
 /** These load whole messages, so they do it only when asked. */
 const STILL = [searchPage, lettersPage];
@@ -44,12 +46,17 @@ const REFRESH_MS = 2000;
 /** A load is followed by a rest this many times as long, so that a large broker is asked less often. */
 const REST_FACTOR = 40;
 const REST_MAX_MS = 20_000;
+const CLUSTER_REFRESH_MS = 10_000;
 
 const state = {
   /** @type {(() => Child) | undefined} */
   view: undefined,
   /** @type {BrokerStatus | null} */
   status: null,
+  /** @type {ClusterStatus | undefined} Only in a replica set */
+  cluster: undefined,
+  /** When to ask about the set next. A lone broker is asked once. */
+  clusterDueMs: 0,
   /** @type {unknown} */
   failure: undefined,
   loadedAtMs: 0,
@@ -76,7 +83,8 @@ async function load() {
     if (status) setClock(status.nowMs);
     return status;
   });
-  const loading = page?.({ name, query: url.searchParams, status });
+  const route = { name, query: url.searchParams, status };
+  const loading = page?.(route);
   const [own, view] = await Promise.allSettled([
     status,
     loading ?? Promise.reject("There is no such page"),
@@ -85,16 +93,37 @@ async function load() {
 
   state.failure = view.status === "rejected" ? view.reason : undefined;
   if (own.status === "fulfilled") state.status = own.value;
-  else state.failure = own.reason;
-  if (!state.failure && view.status === "fulfilled") {
+  else if (page !== clusterPage) state.failure = own.reason;
+  const refusal = state.failure instanceof Refusal ? state.failure.error : undefined;
+  if (refusal?.code === "ERROR_CODE_NOT_LEADER") {
+    // Through a tunnel or a proxy, the leader's own address may be out of the browser's reach.
+    const { leaderHttpAddress, httpAddress } = refusal;
+    if (leaderHttpAddress && httpAddress === location.host)
+      location.replace(pageAt(leaderHttpAddress));
+    state.view = await clusterPage(route).catch(() => undefined);
+    if (turn !== state.turn) return;
+  } else if (!state.failure && view.status === "fulfilled") {
     Object.assign(state, { view: view.value, loadedAtMs: Date.now() });
   } else if (!isAway()) state.view = undefined;
   draw();
 
-  if (page && !needsSignIn() && (isAway() || !STILL.includes(page))) {
-    const restMs = Math.min((performance.now() - beganMs) * REST_FACTOR, REST_MAX_MS);
+  if (needsSignIn()) return;
+  if (performance.now() >= state.clusterDueMs) loadCluster();
+  if (page && (isAway() || !STILL.includes(page))) {
+    // Waiting for a node that is down costs the broker nothing.
+    const busyMs = isAway() || page === clusterPage ? 0 : performance.now() - beganMs;
+    const restMs = Math.min(busyMs * REST_FACTOR, REST_MAX_MS);
     state.timer = setTimeout(refresh, Math.max(restMs, REFRESH_MS));
   }
+}
+
+/** This is apart from the page, as it waits for every node. */
+async function loadCluster() {
+  state.clusterDueMs = performance.now() + CLUSTER_REFRESH_MS;
+  const cluster = await call("Cluster/GetCluster").catch(() => undefined);
+  if (cluster?.nodes.length === 0) state.clusterDueMs = Number.POSITIVE_INFINITY;
+  else state.cluster = cluster ?? state.cluster;
+  draw();
 }
 
 function refresh() {
@@ -108,6 +137,24 @@ const failedWith = (...statuses) =>
 const needsSignIn = () => failedWith(401);
 const isAway = () => failedWith(0, 502, 503, 504);
 
+/** What went wrong with the last load, if anything did. */
+function failureText() {
+  const { failure, view, loadedAtMs } = state;
+  if (!failure) return undefined;
+  const refusal = failure instanceof Refusal ? failure.error : undefined;
+  if (refusal?.code !== "ERROR_CODE_NOT_LEADER") {
+    return [
+      describe(failure),
+      view && ` This is how things stood at ${time(loadedAtMs).slice(11)}.`,
+    ];
+  }
+  const { leaderHttpAddress: leader } = refusal;
+  if (leader) return ["Only the leader has this page: ", h("a", { href: pageAt(leader) }, leader)];
+  return view && leader === undefined
+    ? "This page returns once the set has a leader."
+    : describe(failure);
+}
+
 function draw() {
   const [side, main] = [document.getElementById("side"), document.getElementById("page")];
   if (!side || !main) return;
@@ -115,22 +162,23 @@ function draw() {
   document.title = [name, section?.label, `Apogee ${location.host}`].filter(Boolean).join(" · ");
   document.body.classList.toggle("signing-in", needsSignIn());
   patch(side, sidebar(key));
-  const stale = state.view && ` This is how things stood at ${time(state.loadedAtMs).slice(11)}.`;
-  const failure = state.failure ? [describe(state.failure), stale] : undefined;
-  const content = [h("p.banner.bad", { role: "alert" }, failure), state.view?.()];
+  const content = [h("p.banner.bad", { role: "alert" }, failureText()), state.view?.()];
   patch(main, needsSignIn() ? signInForm() : content);
 }
 
 /** @param {string} current */
 function sidebar(current) {
-  const { status, paused } = state;
-  const links = SECTIONS.map(([key, { label, total }]) =>
-    h(
-      "a",
-      { href: href([key]), "aria-current": key === current && "page" },
-      label,
-      status && total && Number(total(status)) > 0 && h("small", {}, count(total(status))),
-    ),
+  const { status, paused, cluster } = state;
+  const down = cluster?.nodes.filter((own) => !own.up).length;
+  const links = SECTIONS.filter(([key]) => key !== "cluster" || cluster).map(
+    ([key, { label, total }]) =>
+      h(
+        "a",
+        { href: href([key]), "aria-current": key === current && "page" },
+        label,
+        status && total && Number(total(status)) > 0 && h("small", {}, count(total(status))),
+        key === "cluster" && Boolean(down) && badge("bad", `${down} down`),
+      ),
   );
   const pause = () => {
     state.paused = !paused;
@@ -140,7 +188,7 @@ function sidebar(current) {
     signOut();
     location.reload();
   };
-  const [tone, liveness] = isAway()
+  const [tone, liveness] = failedWith(0, 502, 504)
     ? ["red", "No answer"]
     : paused
       ? ["amber", "Paused"]

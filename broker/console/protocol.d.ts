@@ -28,9 +28,39 @@ interface Calls {
     skippedCount: Long;
   };
   "Admin/PurgeDeadLetters": { messages: Long };
+  "Cluster/GetCluster": ClusterStatus;
+  "Cluster/HandOver": ClusterStatus;
   "Broker/Describe": object;
   "Broker/Send": { placements: { number: Long }[] };
   "Broker/Decide": { refusals: { error: { message: string } }[] };
+}
+
+interface ApiError {
+  message: string;
+  code?: string;
+  leaderHttpAddress?: string;
+  httpAddress?: string;
+}
+
+interface ClusterStatus {
+  set: string;
+  node: Long;
+  leader: Long;
+  term: Long;
+  nodes: NodeStatus[];
+  problem: string;
+}
+
+interface NodeStatus {
+  node: Long;
+  address: string;
+  role: string;
+  up: boolean;
+  problem: string;
+  entries?: Long;
+  lagEntries?: Long;
+  httpAddress: string;
+  version: string;
 }
 
 interface BrokerStatus {

@@ -6,10 +6,15 @@ import { once } from "node:events";
 import { readFileSync } from "node:fs";
 import { createServer } from "node:http";
 import { after, test } from "node:test";
+import { setTimeout } from "node:timers/promises";
 import { Broker, DEADLINE_MS, launch } from "./rig.js";
 
 const browser = await launch();
 after(() => browser.close());
+
+/** Keeps a picture of the page, if `SCREENSHOTS` names a folder. */
+const shot = (page, name) =>
+  process.env.SCREENSHOTS && page.screenshot({ path: `${process.env.SCREENSHOTS}/${name}.png` });
 
 const HOUR_MS = 3_600_000;
 
@@ -341,5 +346,66 @@ scenario(
     await press("Sign out");
     await sees("Sign in to Apogee");
     assert.equal(await page.evaluate(() => sessionStorage.length), 0);
+  },
+);
+
+scenario(
+  "a replica set's console follows its leader, and its metrics tell who is down",
+  async ({ broker, page, sees, press, row, dialog }) => {
+    const nodes = [1, 2, 3].map((id) =>
+      Object.assign(new Broker(), { id, host: broker.host, http: `${broker.host}:0` }),
+    );
+    const peers = nodes.map(({ id, host }) => `${id}=${host}:${8100 + id}`).join(",");
+    const metrics = async (node) => (await fetch(`http://${node.http}/metrics`)).text();
+    try {
+      await Promise.all(
+        nodes.map((node) =>
+          node.start(
+            `--grpc=${node.host}:${8100 + node.id}`,
+            `--node=${node.id}`,
+            `--peers=${peers}`,
+            "--election-timeout=2s",
+          ),
+        ),
+      );
+      await page.goto(`http://${nodes[0].http}/#/cluster`);
+      await sees("Leader", page.getByRole("table"));
+      const { leader } = await nodes[0].call("Cluster/GetCluster");
+      const [first, second, third] = [...nodes.slice(leader - 1), ...nodes];
+      first.cli(["send", "orders", "paid"]);
+      assert.match(await metrics(first), /^apogee_topic_messages{topic="orders"} 1$/m);
+      const ofFollower = await metrics(second);
+      assert.match(ofFollower, /^apogee_set_leads 0$/m);
+      assert.doesNotMatch(ofFollower, /orders|apogee_lag_messages/);
+
+      await page.goto(`http://${second.http}/#/topics`);
+      await sees("1 topic with");
+      assert.equal(page.url(), `http://${first.http}/#/topics`);
+      await page.getByRole("link", { name: "Cluster" }).click();
+      await press("Hand over", row("nodes", second.grpc));
+      await press("Hand over", dialog);
+      await sees("Leader", row("nodes", second.grpc));
+
+      await third.kill();
+      await sees("Down", row("nodes", third.grpc));
+      await sees("1 down");
+      await shot(page, "cluster");
+      const down = `apogee_set_member_up{node="${third.id}"} 0`;
+      for (
+        const until = Date.now() + DEADLINE_MS;
+        !(await metrics(second)).includes(down);
+        await setTimeout(100)
+      ) {
+        assert.ok(Date.now() < until, down);
+      }
+      await second.kill();
+      await sees("There is no leader");
+      await page.getByRole("link", { name: "Topics" }).click();
+      await sees("This page returns once the set has a leader");
+      await sees("the majority is gone");
+      await shot(page, "leaderless");
+    } finally {
+      await Promise.all(nodes.map((node) => node.remove()));
+    }
   },
 );

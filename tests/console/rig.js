@@ -26,7 +26,8 @@ export class Broker {
 
   /** Starts it, or starts it again at the same HTTP address. */
   async start(...flags) {
-    const listeners = [`--grpc=${this.host}:0`, "--remoting=off", `--http=${this.http}`];
+    const listeners = ["--remoting=off", `--http=${this.http}`];
+    if (!flags.some((flag) => flag.startsWith("--grpc"))) listeners.push(`--grpc=${this.host}:0`);
     const words = ["serve", `--data=${this.data}`, "--segment-size=8MiB", "--log-level=warn"];
     this.process = spawn(process.env.APOGEE, [...words, ...listeners, ...flags], {
       stdio: ["ignore", "pipe", "inherit"],
@@ -38,7 +39,7 @@ export class Broker {
   }
 
   async kill() {
-    if (this.process.kill("SIGKILL")) await once(this.process, "exit");
+    if (this.process?.kill("SIGKILL")) await once(this.process, "exit");
   }
 
   async remove() {

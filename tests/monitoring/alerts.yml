@@ -168,3 +168,40 @@ tests:
           - exp_labels: { instance: mq, severity: warning }
             exp_annotations:
               summary: No producer answered for some transactions on mq. Commit them or roll them back.
+
+  - interval: 1m
+    input_series:
+      - { series: 'apogee_set_has_leader{instance="mq"}', values: 1 0 1 1 0x5 }
+    alert_rule_test:
+      - { alertname: ApogeeNoLeader, eval_time: 3m }
+      - alertname: ApogeeNoLeader
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { instance: mq, severity: critical }
+            exp_annotations:
+              summary: mq knows of no leader. Its Cluster page has the reason.
+
+  - interval: 1m
+    input_series:
+      - { series: 'apogee_set_member_up{instance="mq",node="2"}', values: 1 0 1 1 0x5 }
+    alert_rule_test:
+      - { alertname: ApogeeMemberDown, eval_time: 5m }
+      - alertname: ApogeeMemberDown
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { instance: mq, node: "2", severity: warning }
+            exp_annotations:
+              summary: Node 2 does not answer the leader, so the set can bear fewer failures. Start or replace it.
+
+  - interval: 1m
+    input_series:
+      - { series: 'apogee_set_member_lag_entries{instance="mq",node="2"}', values: 50000x30 }
+      - { series: 'apogee_set_member_up{instance="mq",node="2"}', values: 0x12 1x17 }
+    alert_rule_test:
+      - { alertname: ApogeeMemberLagging, eval_time: 15m }
+      - alertname: ApogeeMemberLagging
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { instance: mq, node: "2", severity: warning }
+            exp_annotations:
+              summary: Node 2 does not keep up with the leader. Check its disk and network.

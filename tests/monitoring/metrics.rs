@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 
 use super::{in_checkout, request};
 use crate::{
-    harness::{Broker, eventually, own_loopback, run, wait_for},
+    harness::{Broker, Process, apogee, eventually, own_loopback, run, wait_for},
     remoting_wire::{self, Socket},
     security::{Secured, secret_of},
     wire::*,
@@ -141,6 +141,18 @@ async fn prometheus_accepts_the_metrics_and_the_manual_and_alerts_name_the_real_
 
     let page = broker.get("/metrics").is(200, r#"member="x\"} 1\nforged{\\ 2\\u{1b}[2J"} 1"#).body;
     promtool(&["check", "metrics"], &page);
+    let grpc = format!("{}:8101", own_loopback());
+    let data = tempfile::tempdir().unwrap();
+    let mut serve =
+        apogee(&["serve", "--remoting=off", "--segment-size=8MiB", "--node=1", "--data"]);
+    serve
+        .arg(data.path())
+        .args([format!("--peers=1={grpc}"), format!("--http={}:0", own_loopback())]);
+    let mut node = Process::spawn(&mut serve);
+    let ready = node.read_line().unwrap();
+    let of_set = request(ready.split_once("http=").unwrap().1, "GET /metrics", &[], "").body;
+    promtool(&["check", "metrics"], &of_set);
+    let page = page + &of_set;
     let names: Vec<_> =
         page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
     let read = |path| std::fs::read_to_string(in_checkout(path)).unwrap();

@@ -38,13 +38,15 @@ static DESCRIPTORS: LazyLock<DescriptorPool> = LazyLock::new(|| {
 });
 
 pub fn routes(gate: &Gate) -> Router {
-    let answer =
-        async |state, path, request| call(state, path, request).await.unwrap_or_else(refuse);
-    Router::new().route("/api/{service}/{method}", post(answer)).with_state(grpc::routes(gate))
+    let answer = async |State((gate, services)): State<(Gate, Routes)>, path, request| {
+        call(services, path, request).await.unwrap_or_else(|status| refuse(&gate, &status))
+    };
+    let state = (gate.clone(), grpc::routes(gate));
+    Router::new().route("/api/{service}/{method}", post(answer)).with_state(state)
 }
 
 async fn call(
-    State(services): State<Routes>,
+    services: Routes,
     Path((service, method)): Path<(String, String)>,
     request: Request,
 ) -> Result<Response, Status> {
@@ -184,8 +186,14 @@ pub fn http_status(status: &Status) -> StatusCode {
     }
 }
 
-fn refuse(status: Status) -> Response {
-    let code = v1::Error::from_status(&status).unwrap_or_default().code();
-    let error = serde_json::json!({"code": code.as_str_name(), "message": status.message()});
-    (http_status(&status), Json(error)).into_response()
+fn refuse(gate: &Gate, status: &Status) -> Response {
+    let code = v1::Error::from_status(status).unwrap_or_default().code();
+    let mut error = serde_json::json!({"code": code.as_str_name(), "message": status.message()});
+    if code == ErrorCode::NotLeader
+        && let (Ok(Some(leader)), Some(own)) = (gate.leader(), gate.whereabouts())
+    {
+        error["leaderHttpAddress"] = leader.http.as_str().into();
+        error["httpAddress"] = own.http.as_str().into();
+    }
+    (http_status(status), Json(error)).into_response()
 }

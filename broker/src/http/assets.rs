@@ -24,6 +24,7 @@ const FILES: &[(&str, &str)] = files![
     "table.js",
     "trends.js",
     "pages/actions.js",
+    "pages/cluster.js",
     "pages/group.js",
     "pages/held.js",
     "pages/letters.js",

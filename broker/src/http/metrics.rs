@@ -2,7 +2,7 @@
 //!
 //! Past the cap, those in the most trouble keep their series, so that no alert goes blind.
 
-use std::{cmp::Reverse, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use apogee_proto::v1::{self, ErrorCode};
 use axum::{
@@ -22,6 +22,7 @@ use super::{
 use crate::{
     engine::{Error, access::Credentials},
     node::{Gate, Survey, meters::Meters},
+    replica::Figures,
     transport::{Ends, Protocol},
 };
 
@@ -74,18 +75,18 @@ struct Scraper {
 
 pub fn routes(gate: &Gate, cap: usize) -> Router {
     let scraper = Scraper { gate: gate.clone(), cap, turn: Default::default() };
-    let answer = async |State(scraper): State<Arc<Scraper>>, Extension(ends), headers| match scraper
-        .scrape(ends, headers)
-        .await
-    {
-        Ok(page) => ([(header::CONTENT_TYPE, CONTENT_TYPE)], page.0).into_response(),
-        Err(error) => refuse(&error.into()),
-    };
     Router::new().route("/metrics", get(answer)).with_state(Arc::new(scraper))
 }
 
-fn refuse(status: &Status) -> Response {
-    (http_status(status), format!("{}\n", status.message())).into_response()
+async fn answer(
+    State(scraper): State<Arc<Scraper>>,
+    Extension(ends): Extension<Ends>,
+    headers: HeaderMap,
+) -> Response {
+    match scraper.scrape(ends, headers).await.map_err(Status::from) {
+        Ok(page) => ([(header::CONTENT_TYPE, CONTENT_TYPE)], page.0).into_response(),
+        Err(status) => (http_status(&status), format!("{}\n", status.message())).into_response(),
+    }
 }
 
 impl Scraper {
@@ -95,11 +96,15 @@ impl Scraper {
         let caller = self.gate.sign_in(ends, credentials.as_ref())?;
         let (node, cap) = (caller.monitor()?.clone(), self.cap);
         let _turn = self.turn.lock().await;
-        let survey = node.survey().await?;
+        let (survey, set) = (node.survey().await?, caller.set_figures()?);
         let write = move || {
             let mut page = Page::default();
-            write_broker(&mut page, &survey, node.meters());
-            write_each(&mut page, &survey, cap);
+            write_broker(&mut page, &survey.status, node.meters());
+            if survey.leads {
+                write_totals(&mut page, &survey);
+                write_each(&mut page, &survey, cap);
+            }
+            set.inspect(|set| write_set(&mut page, set));
             process::write(&mut page);
             page
         };
@@ -107,29 +112,15 @@ impl Scraper {
     }
 }
 
-fn write_broker(page: &mut Page, Survey { status, groups, .. }: &Survey, meters: &Meters) {
+fn write_broker(page: &mut Page, status: &v1::BrokerStatus, meters: &Meters) {
     let flush = if status.sync_flush { "sync" } else { "async" };
     let labels = [("version", status.version.as_str()), ("flush", flush)];
     page.family("apogee_build_info", "Always 1.", [(labels, 1)]);
     let started = status.now_ms.saturating_sub(status.uptime_ms) / 1000;
     page.one("process_start_time_seconds", "When the broker started, as Unix time.", started);
 
-    let lag = groups.iter().flat_map(|group| &group.subscriptions).map(|own| own.lag).sum();
-    let letters = groups.iter().map(|group| group.dead_letters).sum();
     let disk = status.disk.unwrap_or_default();
     for (name, help, value) in [
-        ("apogee_topics", "Topics.", status.topics),
-        ("apogee_groups", "Groups.", status.groups),
-        ("apogee_lag_messages", "The lag of all groups together.", lag),
-        ("apogee_dead_letters", "The dead letters of all groups together.", letters),
-        ("apogee_pending_timers", "Delayed messages that are not yet due.", status.pending_timers),
-        ("apogee_open_transactions", "Undecided transactions.", status.open_transactions),
-        ("apogee_parked_transactions", "Those whose checks ran out.", status.parked_transactions),
-        (
-            "apogee_overdue_transactions",
-            "Those with no producer to ask.",
-            status.overdue_transactions,
-        ),
         ("apogee_disk_stored_bytes", "The log and its indexes.", disk.stored_bytes),
         (
             "apogee_disk_free_bytes",
@@ -169,6 +160,53 @@ fn write_broker(page: &mut Page, Survey { status, groups, .. }: &Survey, meters:
     page.family("apogee_connections", "Open connections.", each(Protocol::open_connections));
     let opened = each(Protocol::opened_connections);
     page.family("apogee_opened_connections_total", "Connections that were opened.", opened);
+}
+
+fn write_totals(page: &mut Page, Survey { status, groups, .. }: &Survey) {
+    let lag = groups.iter().flat_map(|group| &group.subscriptions).map(|own| own.lag).sum();
+    let letters = groups.iter().map(|group| group.dead_letters).sum();
+    for (name, help, value) in [
+        ("apogee_topics", "Topics.", status.topics),
+        ("apogee_groups", "Groups.", status.groups),
+        ("apogee_lag_messages", "The lag of all groups together.", lag),
+        ("apogee_dead_letters", "The dead letters of all groups together.", letters),
+        ("apogee_pending_timers", "Delayed messages that are not yet due.", status.pending_timers),
+        ("apogee_open_transactions", "Undecided transactions.", status.open_transactions),
+        ("apogee_parked_transactions", "Those whose checks ran out.", status.parked_transactions),
+        (
+            "apogee_overdue_transactions",
+            "Those with no producer to ask.",
+            status.overdue_transactions,
+        ),
+    ] {
+        page.one(name, help, value);
+    }
+}
+
+fn write_set(page: &mut Page, set: &Figures) {
+    for (name, help, value) in [
+        ("apogee_set_leads", "1 on the leader.", set.leads.into()),
+        (
+            "apogee_set_has_leader",
+            "1 while this node leads or knows who does.",
+            set.has_leader.into(),
+        ),
+        ("apogee_set_term", "Rises with each election.", set.term),
+        ("apogee_set_voters", "Members that vote.", set.voters as u64),
+        ("apogee_set_log_entries", "Entries that this node's log has had.", set.entries),
+    ] {
+        page.one(name, help, value);
+    }
+    // While a member is being replaced, two may share an id. The one that answers counts.
+    let mut members = BTreeMap::new();
+    for &(node, up, lag) in &set.members {
+        let known = members.entry(node.to_string()).or_insert((up, lag));
+        *known = if up { (up, lag) } else { *known };
+    }
+    let ups = members.iter().map(|(node, &(up, _))| ([("node", node.as_str())], u8::from(up)));
+    page.family("apogee_set_member_up", "1 while the member answers the leader.", ups);
+    let lags = members.iter().map(|(node, &(_, lag))| ([("node", node.as_str())], lag));
+    page.family("apogee_set_member_lag_entries", "Entries that the member lacks.", lags);
 }
 
 fn write_each(page: &mut Page, Survey { topics, groups, .. }: &Survey, cap: usize) {

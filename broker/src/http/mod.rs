@@ -16,7 +16,7 @@ use std::{sync::Arc, time::Duration};
 use axum::{
     Extension, Router,
     extract::{Request, State},
-    http::{HeaderValue, StatusCode, header},
+    http::{HeaderValue, StatusCode, header, uri::Authority},
     middleware::{self, Next},
     response::Response,
     routing::get,
@@ -30,10 +30,9 @@ use tokio::task::JoinSet;
 use tower::ServiceExt;
 
 use crate::{
-    node::Gate,
-    transport::{Ends, Listener},
+    node::{Gate, Gates},
+    transport::{Ends, Listener, switch},
 };
-use crate::{node::Gates, transport::switch};
 
 const CONNECTIONS_MAX: usize = 1024;
 /// How long a request's head, or its body, may take to arrive. Also how long a connection may idle.
@@ -58,7 +57,10 @@ pub async fn serve(gates: Gates, listener: Listener, options: Options) {
 }
 
 /// Everything that the port answers. From here on the node records its trends.
-pub fn routes(gate: &Gate, options: Options) -> Router {
+pub fn routes(gate: &Gate, mut options: Options) -> Router {
+    // The other nodes of a set send browsers to this name.
+    let own = gate.whereabouts().and_then(|own| own.http.parse::<Authority>().ok());
+    options.hosts.extend(own.map(|own| own.host().into()));
     tokio::spawn(gate.clone().record_trends());
     let health = Router::new()
         .route("/livez", get(async || "alive\n"))

@@ -46,8 +46,12 @@ impl Gate {
 
     /// Where clients reach the node that takes requests. `None` on a lone broker.
     pub fn leader(&self) -> Result<Option<Arc<Whereabouts>>> {
-        let own = || self.0.replica.as_ref().map(|replica| replica.whereabouts());
-        Ok(self.0.node.leader_elsewhere()?.or_else(own))
+        Ok(self.0.node.leader_elsewhere()?.or_else(|| self.whereabouts()))
+    }
+
+    /// Where clients reach this node. `None` on a lone broker.
+    pub fn whereabouts(&self) -> Option<Arc<Whereabouts>> {
+        self.0.replica.as_ref().map(|replica| replica.whereabouts())
     }
 
     /// Lets a client in, with the credentials that it gave or without any.

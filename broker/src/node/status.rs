@@ -13,9 +13,11 @@ const STALL: Duration = Duration::from_secs(5);
 const OVERDUE_MS: u64 = 60_000;
 
 /// Everything that a monitor asks for.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Survey {
     pub status: v1::BrokerStatus,
+    /// False on a follower, which leaves topics and groups to the leader.
+    pub leads: bool,
     pub topics: Vec<v1::Topic>,
     pub groups: Vec<v1::Group>,
 }
@@ -52,8 +54,11 @@ impl Node {
 
     /// Waits for no write, as a monitor is needed most when the disk is stalled.
     pub async fn survey(&self) -> Result<Survey> {
+        if self.check_leads().is_err() {
+            return Ok(Survey { status: self.status(), ..Survey::default() });
+        }
         let groups = self.show_groups(Effort::thorough()).await?;
-        Ok(Survey { status: self.status(), topics: self.show_topics().await, groups })
+        Ok(Survey { status: self.status(), leads: true, topics: self.show_topics().await, groups })
     }
 
     /// Says why requests should go elsewhere, if they should. It writes nothing of its own.

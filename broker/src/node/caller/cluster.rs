@@ -7,7 +7,7 @@ use apogee_proto::v1;
 use super::Caller;
 use crate::{
     engine::{Error, Result, access::Need},
-    replica::Replica,
+    replica::{Figures, Replica},
 };
 
 impl Caller {
@@ -18,6 +18,12 @@ impl Caller {
             Some(replica) => Ok(replica.status().await),
             None => Ok(v1::ClusterStatus::default()),
         }
+    }
+
+    /// What this node knows of its set without asking another. `None` on a lone broker.
+    pub fn set_figures(&self) -> Result<Option<Figures>> {
+        self.check(Need::Monitor)?;
+        Ok(self.gate.0.replica.as_ref().map(|replica| replica.figures()))
     }
 
     /// The set, for the changes that only an admin may make.
