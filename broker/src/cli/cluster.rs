@@ -72,7 +72,7 @@ pub enum Command {
     },
     /// Hand the lead to another node
     Lead {
-        /// Which one [default: the one that is furthest along]
+        /// Which one [default: any that has caught up]
         #[arg(value_name = "ID", value_parser = node_id())]
         node: Option<u64>,
         #[command(flatten)]

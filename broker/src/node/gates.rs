@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::{Gate, Node, Nodes};
 use crate::{
@@ -18,6 +19,7 @@ pub struct Gates {
     nodes: Nodes,
     replica: Option<Arc<Replica>>,
     latest: Arc<Mutex<Gate>>,
+    stopped: CancellationToken,
 }
 
 impl Gates {
@@ -31,7 +33,7 @@ impl Gates {
 
     fn new(nodes: Nodes, replica: Option<Arc<Replica>>, policy: Policy) -> Self {
         let gate = Gate::new(nodes.now(), replica.clone(), Arc::new(Access::new(policy)));
-        Self { nodes, replica, latest: Arc::new(gate.into()) }
+        Self { nodes, replica, latest: Arc::new(gate.into()), stopped: CancellationToken::new() }
     }
 
     pub fn replica(&self) -> Option<&Arc<Replica>> {
@@ -54,7 +56,10 @@ impl Gates {
     /// Waits until `gate`'s node stops, and gives the next one's. `None` if the broker stops.
     pub async fn after(&self, gate: Gate) -> Option<Gate> {
         gate.stopping().await;
-        Some(self.now()).filter(|next| *next != gate)
+        self.replica.as_ref()?;
+        // While a snapshot is being installed, the next node is yet to come.
+        self.stopped.run_until_cancelled(self.nodes.replaced(&gate.0.node)).await?;
+        Some(self.now())
     }
 
     /// Resolves when the broker stops.
@@ -78,6 +83,7 @@ impl Gates {
         if let Some(replica) = &self.replica {
             replica.leave().await;
         }
+        self.stopped.cancel();
         self.nodes.now().stop();
     }
 

@@ -95,6 +95,10 @@ impl Nodes {
         self.0.borrow().clone()
     }
 
+    pub async fn replaced(&self, node: &Arc<Node>) {
+        _ = self.0.clone().wait_for(|now| !Arc::ptr_eq(now, node)).await;
+    }
+
     /// The node once it leads or can name the leader, or once that has taken too long.
     pub async fn settled(&self) -> Arc<Node> {
         let deadline = tokio::time::Instant::now() + ELECTION_PATIENCE;

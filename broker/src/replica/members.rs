@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use apogee_proto::v1;
+use futures_util::{StreamExt as _, future::ready, stream::FuturesUnordered};
 use openraft::{
     ChangeMembers, Instant as _, LogIdOptionExt as _, RaftMetrics,
     async_runtime::WatchReceiver as _,
@@ -92,26 +93,44 @@ impl Replica {
         self.order(Task::Change(change)).await
     }
 
-    /// Returns once `node` leads, or with 0, whichever other voter is the furthest along.
+    /// Returns once `node` leads, or with 0, whichever other voter is the first to be ready.
     pub async fn hand_over(&self, node: u64) -> Result<()> {
         let metrics = Self::metrics(self.leading()?);
         let asked = (node != 0).then(|| voter_of(&metrics, node)).transpose()?;
         if asked == Some(metrics.id) {
             return Ok(());
         }
-        let fit = metrics.membership_config.voter_ids().filter(|&voter| {
-            voter != metrics.id
-                && asked.is_none_or(|it| it == voter)
-                && self.answers(&metrics, voter)
-        });
-        let best = fit.max_by_key(|&voter| matched_entries(&metrics, voter));
-        let Some(successor) = self.close_behind(best).await else {
+        let wanted = |voter| asked.is_none_or(|it| it == voter);
+        let Some(successor) = self.successor(&metrics, |voter, _| wanted(voter)).await else {
             let who =
                 if node == 0 { "no other voter is".into() } else { format!("node {node} is not") };
             return Err(Error::SetConflict(format!(
                 "{who} up, voting and caught up, so the lead stays; see `apogee cluster status`"
             )));
         };
+        self.hand_over_to(successor).await
+    }
+
+    /// The first other voter that answers now, is `wanted`, and has caught up. One that answered a
+    /// moment ago may have died since, and handing over to it would cost an election.
+    pub(super) async fn successor(
+        &self,
+        metrics: &RaftMetrics<Types>,
+        wanted: impl Fn(Voter, &v1::PeerIntroduction) -> bool,
+    ) -> Option<Voter> {
+        let members = &metrics.membership_config;
+        let others = members.voter_ids().filter(|&voter| voter != metrics.id);
+        let wanted = &wanted;
+        let fit = |voter| async move {
+            let member = members.get_node(&voter).filter(|_| self.answers(metrics, voter))?;
+            let found = self.network.dialer.introduce(member).await.ok()?;
+            let is_fit = found.voter == voter && wanted(voter, &found);
+            self.close_behind(is_fit.then_some(voter)).await
+        };
+        FuturesUnordered::from_iter(others.map(fit)).filter_map(ready).next().await
+    }
+
+    pub(super) async fn hand_over_to(&self, successor: Voter) -> Result<()> {
         let mut leader = self.stage.leader.subscribe();
         self.order(Task::HandOver(successor)).await?;
         let elected = leader.wait_for(|leader| matches!(leader, Leader::At(_)));

@@ -364,6 +364,8 @@ impl Replica {
         let members = self.raft.get().map(|raft| Self::metrics(raft).membership_config);
         let members = members.iter().flat_map(|members| members.nodes());
         let progress = self.log.progress().borrow().clone();
+        let is_full = self.stage.nodes.borrow().disk().full;
+        let full = is_full.then(|| "its disk is full but for the reserve; free some space".into());
         v1::PeerIntroduction {
             voter: seat.map_or(self.applicant, |seat| seat.voter),
             set: seat.map_or(0, |seat| seat.set),
@@ -371,7 +373,7 @@ impl Replica {
             has_data: seat.is_none() && self.log.last().is_some(),
             entries: progress.synced_entries,
             version: env!("CARGO_PKG_VERSION").into(),
-            problem: progress.full.map(|full| full.to_string()).unwrap_or_default(),
+            problem: progress.full.map(|full| full.to_string()).or(full).unwrap_or_default(),
             node,
             peers,
             remoting_address,

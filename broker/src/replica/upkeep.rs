@@ -16,7 +16,7 @@ const INTERVAL: Duration = Duration::from_millis(250);
 /// The log is kept whole for a member that lacks up to this many segments, or a quarter of the log
 /// if that is more. Beyond that, a snapshot costs it at most four times as much.
 const HELD_SEGMENTS_MIN: u64 = 4;
-/// A leader whose disk takes nothing for this long, while a follower's does, hands over.
+/// A leader whose disk takes no sends for this long, while a follower's does, hands over.
 const STALL_MAX: Duration = Duration::from_secs(2);
 
 impl Replica {
@@ -101,11 +101,18 @@ impl Replica {
         let synced = self.log.progress().borrow().synced_entries;
         let mut voters = metrics.membership_config.voter_ids();
         let is_behind = voters.any(|voter| matched_entries(metrics, voter) > synced);
-        *stalled = is_behind
-            .then(|| stalled.filter(|&(at, _)| at == synced).unwrap_or((synced, Instant::now())));
-        if stalled.take_if(|(_, since)| since.elapsed() >= STALL_MAX).is_some() {
-            tracing::warn!("this node's disk takes no writes, so it hands over the lead");
-            _ = self.hand_over(0).await;
+        // A full disk still takes acks, and so moves on, while every send is refused.
+        let is_full = self.stage.nodes.borrow().disk().full;
+        let goes_on = |&(at, _): &(u64, Instant)| is_full || at == synced;
+        *stalled = (is_behind || is_full)
+            .then(|| stalled.filter(goes_on).unwrap_or((synced, Instant::now())));
+        if stalled.take_if(|(_, since)| since.elapsed() >= STALL_MAX).is_some()
+            && let Some(successor) = self.successor(metrics, |_, it| it.problem.is_empty()).await
+        {
+            tracing::warn!(
+                "this node's disk is full or takes no writes, so it hands over the lead"
+            );
+            _ = self.hand_over_to(successor).await;
         }
     }
 }
