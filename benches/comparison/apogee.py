@@ -6,7 +6,7 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,6 +39,10 @@ COUNTS = {
     "timers": 50_000,
     "transactions": 200_000,
     "clean": 3_000_000,
+    "bulk-tls": 3_000_000,
+    "many-signed": 600_000,
+    "bulk-signed": 3_000_000,
+    "drain-signed": 2_000_000,
     "many-watched": 600_000,
     "bulk-watched": 3_000_000,
     "drain-watched": 2_000_000,
@@ -64,6 +68,8 @@ def run(plan: Plan) -> Iterator[Row]:
                 )
             elif workload.endswith("-watched"):
                 yield from _watched(plan.home, Path(name), workload, count)
+            elif workload.endswith(("-tls", "-signed")):
+                yield from _secured(plan.home, Path(name), workload, count)
             else:
                 yield from _on_one_broker(plan, Path(name), workload, count)
         os.sync()
@@ -93,13 +99,13 @@ class Server:
 
 @contextmanager
 def serve(
-    binary: Path, folder: Path, flush: str = "sync", *, remoting: bool = False, http: bool = True
+    binary: Path, folder: Path, flush: str = "sync", *, remoting: bool = False, flags: Sequence[str] = (), http: bool = True
 ) -> Iterator[Server]:
     options = ["--data", str(folder / "data"), "--grpc", f"{LOOPBACK}:0", "--flush", flush]
     options += ["--remoting", f"{LOOPBACK}:0" if remoting else "off"]
     options += ["--http", f"{LOOPBACK}:0" if http else "off"]
     began = time.perf_counter()
-    with start([binary, "serve", *options]) as child:
+    with start([binary, "serve", *options, *flags]) as child:
         ready = child.read_line()
         ready_seconds = time.perf_counter() - began
         if not ready.startswith("ready grpc="):
@@ -155,6 +161,23 @@ def _backup(server: Server, folder: Path, count: int) -> list[Row]:
             raise backup.failure("ended before the sends did; lower --scale")
         backup.finish()
     return baseline + during
+
+
+def _secured(binary: Path, folder: Path, workload: str, count: int) -> list[Row]:
+    """A workload over TLS, or as a user whose rights are patterns."""
+    base, kind = workload.split("-")
+    cert, key, root, secret = (str(folder / name) for name in ("cert", "key", "root", "secret"))
+    flags, options = ["--root-secret-file", root], ["--user=bench", "--secret-file", secret]
+    if kind == "tls":
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=bench".split()
+        request += ["-addext", f"subjectAltName=IP:{LOOPBACK}", "-addext", "basicConstraints=CA:FALSE"]
+        output_of([*request, "-out", cert, "-keyout", key])
+        flags, options = ["--require-tls", "--tls-cert", cert, "--tls-key", key], ["--tls-ca", cert]
+    with serve(binary, folder, flags=flags) as server:
+        if kind == "signed":
+            add = "user add bench --admin-topic=bench-* --admin-group=bench-* --user=root".split()
+            output_of(server.command(*add, "--secret-file", root, "--new-secret-file", secret))
+        return [replace(row, workload=workload) for row in server.bench(base, count, *options)]
 
 
 def _send_lines(server: Server, folder: Path, count: int) -> Row:

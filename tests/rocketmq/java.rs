@@ -17,7 +17,10 @@ use prost::Message as _;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Broker, Process, own_loopback, wait_for};
+use crate::{
+    harness::{Broker, Process, own_loopback, wait_for},
+    security::{Secured, secret_of},
+};
 
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/rocketmq/java");
 /// What the programs expect of the broker.
@@ -35,6 +38,7 @@ static BUILD: LazyLock<PathBuf> = LazyLock::new(|| {
     let maven = Command::new("mvn")
         .args(["--batch-mode", "--quiet", "--file", PROJECT, "compile"])
         .args([format!("-Dclient.version={version}"), format!("-Doutput={}", folder.display())])
+        .args((version.as_str() < "5.3.3").then_some("--activate-profiles=acl"))
         .output()
         .expect("these tests need Maven and a JDK, 17 or later; tests/run installs them");
     assert!(maven.status.success(), "{}", String::from_utf8_lossy(&maven.stdout));
@@ -130,6 +134,27 @@ fn the_grpc_sdks_producer_and_fifo_consumer_go_on_through_a_kill_of_the_broker()
     let mut java = Java::start(broker.remoting_address(), &[&endpoints], &["sdk-restart"]);
     java.serve("restart", |_| broker.restart());
     java.passes();
+}
+
+#[test]
+fn both_kinds_of_client_sign_in_over_tls_and_get_only_their_rights() {
+    for (scenario, option) in [("signed", "-Dtls.enable=true"), ("sdk-signed", "-Dendpoints=GRPC")]
+    {
+        let mut own = Secured::start(&FLAGS);
+        own.cli("ada", "topic add orders").succeeds();
+        own.add("shop", "--send orders");
+        own.add("bill", "--consume orders --group billing");
+        if scenario == "signed" {
+            own.broker.restart_with(&[&FLAGS[..], &["--require-tls"]].concat());
+        }
+        let option = option.replace("GRPC", own.broker.address());
+        let suffix = format!("-Dsecret.suffix={}", secret_of(""));
+        let mut java = Java::start(own.broker.remoting_address(), &[&option, &suffix], &[scenario]);
+        if scenario == "sdk-signed" {
+            java.serve("remove", |_| drop(own.cli("ada", "user rm bill --force").succeeds()));
+        }
+        java.passes();
+    }
 }
 
 #[test]

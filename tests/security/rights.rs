@@ -11,7 +11,7 @@ fn start(flags: &[&str]) -> Secured {
     own.add("bill", "--consume orders --group bill*");
     own.cli("ada", "send pay salary --key k").succeeds();
     own.cli("shop", "send orders first --key k").succeeds();
-    own.cli("ada", "group seek payroll orders --to earliest --force").succeeds();
+    own.cli("ada", "consume orders --group payroll --count 1").succeeds();
     own
 }
 

@@ -141,3 +141,32 @@ fn grpcurl_signs_in_with_a_header_and_needs_none_for_health() {
     assert!(grpcurl(&[], "apogee.v1.Broker/Describe").stderr.contains("Unauthenticated"));
     grpcurl(&[], "grpc.health.v1.Health/Check").succeeds();
 }
+
+#[test]
+fn the_http_port_takes_the_same_credentials_and_rights() {
+    let own = Secured::start(&[]);
+    own.add("watcher", "--monitor");
+    own.add("shop", "--send orders");
+    own.cli("shop", "send orders x").succeeds();
+    let ask = |user: &str, line| {
+        let pair = STANDARD.encode(format!("{user}:{}", secret_of(user)));
+        let headers = ["content-type: application/json", &format!("authorization: Basic {pair}")];
+        let headers = if user.is_empty() { &headers[..1] } else { &headers };
+        let body = r#"{"topic": "orders", "offset": {}}"#;
+        let body = if line == "POST /api/Admin/FindMessages" { body } else { "" };
+        crate::monitoring::request(own.broker.http_address(), line, headers, body)
+    };
+    for (line, statuses) in [
+        ("GET /readyz", [200, 200, 200, 200, 200]),
+        ("GET /", [200, 200, 200, 200, 200]),
+        ("GET /metrics", [401, 401, 403, 200, 200]),
+        ("POST /api/Admin/GetStatus", [401, 401, 403, 200, 200]),
+        ("POST /api/Admin/GetTrend", [401, 401, 403, 200, 200]),
+        ("POST /api/Admin/ListTopics", [401, 401, 200, 200, 200]),
+        ("POST /api/Admin/FindMessages", [401, 401, 403, 403, 200]),
+        ("POST /api/Users/ListUsers", [401, 401, 403, 403, 200]),
+    ] {
+        let users = ["", "nobody", "shop", "watcher", "ada"];
+        assert_eq!(users.map(|user| ask(user, line).status), statuses, "{line}");
+    }
+}

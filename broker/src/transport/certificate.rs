@@ -12,6 +12,7 @@ use std::{
 
 use parking_lot::Mutex;
 use rustls::{
+    CipherSuite,
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{ClientHello, ResolvesServerCert},
@@ -89,7 +90,10 @@ impl ResolvesServerCert for Certificate {
     reason = "ring has no post-quantum key exchange, which docs/security.md states"
 )]
 pub(super) fn provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    let mut provider = rustls::crypto::ring::default_provider();
+    // It takes 10 rounds for AES-256's 14, and is as strong as the key exchange.
+    provider.cipher_suites.sort_by_key(|own| own.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider
 }
 
 fn self_signed() -> CertifiedKey {

@@ -61,6 +61,7 @@ impl Listener {
             .expect("ring serves the default versions")
             .with_no_client_auth()
             .with_cert_resolver(certificate);
+        tls.ignore_client_order = true;
         // Connections last long, so resuming one saves too little to keep sessions for.
         tls.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
         tls.alpn_protocols = match protocol {

@@ -34,6 +34,26 @@
     </dependency>
   </dependencies>
 
+  <profiles>
+    <!-- Before 5.3.3, the classes that sign requests have a jar of their own. -->
+    <profile>
+      <id>acl</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.rocketmq</groupId>
+          <artifactId>rocketmq-acl</artifactId>
+          <version>${client.version}</version>
+          <exclusions>
+            <exclusion>
+              <groupId>org.apache.rocketmq</groupId>
+              <artifactId>rocketmq-proto</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+      </dependencies>
+    </profile>
+  </profiles>
+
   <build>
     <directory>${output}</directory>
     <sourceDirectory>src</sourceDirectory>

@@ -3,6 +3,7 @@
 mod bounds;
 mod consuming;
 mod sending;
+mod signatures;
 
 use apogee_proto::rocketmq::{
     messaging_service_client::MessagingServiceClient, receive_message_response::Content,

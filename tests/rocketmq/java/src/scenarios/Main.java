@@ -59,13 +59,15 @@ public final class Main {
         }
         scripts.putAll(Operated.ALL);
         scripts.put("sdk-restart", SdkOrder::restart);
+        scripts.put("signed", Signed::classic);
+        scripts.put("sdk-signed", Signed::sdk);
         if (!scripts.keySet().containsAll(names)) {
             System.err.println("choose scenarios from " + scripts.keySet());
             System.exit(2);
         }
 
         // Forty clients that all load their classes at once time each other out.
-        if (!new Scenario("warm-up", onApogee).passes(Main::warmUp)) {
+        if (Signed.SUFFIX == null && !new Scenario("warm-up", onApogee).passes(Main::warmUp)) {
             Runtime.getRuntime().halt(1);
         }
         ExecutorService threads = Executors.newCachedThreadPool();
