@@ -99,7 +99,13 @@ class Server:
 
 @contextmanager
 def serve(
-    binary: Path, folder: Path, flush: str = "sync", *, remoting: bool = False, flags: Sequence[str] = (), http: bool = True
+    binary: Path,
+    folder: Path,
+    flush: str = "sync",
+    *,
+    remoting: bool = False,
+    flags: Sequence[str] = (),
+    http: bool = True,
 ) -> Iterator[Server]:
     options = ["--data", str(folder / "data"), "--grpc", f"{LOOPBACK}:0", "--flush", flush]
     options += ["--remoting", f"{LOOPBACK}:0" if remoting else "off"]
@@ -169,14 +175,15 @@ def _secured(binary: Path, folder: Path, workload: str, count: int) -> list[Row]
     cert, key, root, secret = (str(folder / name) for name in ("cert", "key", "root", "secret"))
     flags, options = ["--root-secret-file", root], ["--user=bench", "--secret-file", secret]
     if kind == "tls":
-        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=bench".split()
-        request += ["-addext", f"subjectAltName=IP:{LOOPBACK}", "-addext", "basicConstraints=CA:FALSE"]
+        request = ["openssl", "req", "-x509", "-newkey=rsa:2048", "-nodes", "-subj=/CN=bench"]
+        request += [f"-addext=subjectAltName=IP:{LOOPBACK}", "-addext=basicConstraints=CA:FALSE"]
         output_of([*request, "-out", cert, "-keyout", key])
         flags, options = ["--require-tls", "--tls-cert", cert, "--tls-key", key], ["--tls-ca", cert]
     with serve(binary, folder, flags=flags) as server:
         if kind == "signed":
-            add = "user add bench --admin-topic=bench-* --admin-group=bench-* --user=root".split()
-            output_of(server.command(*add, "--secret-file", root, "--new-secret-file", secret))
+            add = ["user", "add", "bench", "--admin-topic=bench-*", "--admin-group=bench-*"]
+            add += ["--new-secret-file", secret]
+            output_of(server.command(*add, "--user=root", "--secret-file", root))
         return [replace(row, workload=workload) for row in server.bench(base, count, *options)]
 
 

@@ -2,7 +2,7 @@ use apogee_client::{ErrorCode, proto as v1};
 use prost::Message as _;
 
 use super::{Secured, code_of};
-use crate::harness::{Process, eventually, in_time, wait_for};
+use crate::harness::{Process, eventually, in_time};
 
 /// `shop` sends orders, and `bill` consumes them. Neither has any right to `pay` or `payroll`.
 fn start(flags: &[&str]) -> Secured {
@@ -122,7 +122,7 @@ async fn dead_letters_need_the_right_to_where_they_came_from() {
         ErrorCode::UnknownReceipt
     );
     broker.nack(v1::NackRequest { receipts, reject: true, ..Default::default() }).await.unwrap();
-    wait_for("the letter", || own.cli("ada", "dlq ls billing").text().contains("salary"));
+    assert_eq!(own.cli("ada", "consume %DLQ%billing --count 1").succeeds().lines(), ["salary"]);
     for change in ["topic ls", "topic rm pay --force", "group rm billing --force"] {
         own.cli("ada", change).succeeds();
         own.cli("bill", "dlq ls billing").fails_with("may not");

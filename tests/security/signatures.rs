@@ -116,3 +116,22 @@ fn a_connection_ends_when_its_user_loses_a_right_and_not_when_it_gains_one() {
         own.cli("ada", "group info g --json").json()["subscriptions"][0]["members"] == json!([])
     });
 }
+
+#[test]
+fn strangers_hold_bounded_memory_and_keep_no_signed_in_client_out() {
+    use std::io::Write;
+    let own = Secured::start(&[]);
+    let (before, most) = (own.broker.anonymous_memory_bytes(), vec![0; 15 << 20]);
+    let stall = |_| {
+        let mut stranger = Socket::to(&own.broker);
+        let length = (most.len() as u32 + 1).to_be_bytes();
+        let taken = stranger.stream.write_all(&length).and(stranger.stream.write_all(&most));
+        taken.ok().map(|()| stranger)
+    };
+    let stalled: Vec<_> = (0..40).filter_map(stall).collect();
+    assert_eq!(stalled.len(), 8);
+    assert!(own.broker.anonymous_memory_bytes() < before + (400 << 20));
+    let mut ada = Socket::to(&own.broker);
+    call(&mut ada, "ada", 105, json!({"topic": "TBW102"}), "").succeeded();
+    call(&mut ada, "ada", 310, json!({"a": "p", "b": "t"}), &"x".repeat(1 << 20)).succeeded();
+}

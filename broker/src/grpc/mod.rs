@@ -38,6 +38,8 @@ const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
 const FRAME_BYTES: u32 = 1 << 20;
 const UNARY_BYTES_MAX: usize = 512 << 20;
+/// Of a request to a service that needs no credentials.
+const OPEN_BYTES_MAX: usize = 1 << 10;
 const STREAMS_PER_CONNECTION_MAX: u32 = 10_000;
 /// A client that answers no ping is gone, and its leases end.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
@@ -98,9 +100,19 @@ pub async fn serve(gates: Gates, listener: Listener) -> Result<(), tonic::transp
             }
         }))
         .add_routes(services)
-        .add_service(health_service)
-        .add_service(reflection().build_v1().expect("the descriptors are valid"))
-        .add_service(reflection().build_v1alpha().expect("the descriptors are valid"))
+        .add_service(health_service.max_decoding_message_size(OPEN_BYTES_MAX))
+        .add_service(
+            reflection()
+                .build_v1()
+                .expect("the descriptors are valid")
+                .max_decoding_message_size(OPEN_BYTES_MAX),
+        )
+        .add_service(
+            reflection()
+                .build_v1alpha()
+                .expect("the descriptors are valid")
+                .max_decoding_message_size(OPEN_BYTES_MAX),
+        )
         .serve_with_incoming_shutdown(
             listener.incoming().map_ok(gathering::Gathering::new),
             gates.stopping(),

@@ -17,6 +17,7 @@ use bytes::{Buf, BytesMut};
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{
     io::{AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    sync::OwnedSemaphorePermit,
     task::{JoinSet, coop::unconstrained},
     time::Instant,
 };
@@ -40,6 +41,10 @@ const READ_BYTES_MIN: usize = 4 << 10;
 const READ_BYTES_MAX: usize = 256 << 10;
 /// With this many bytes unwritten, no more answers are made.
 pub const UNWRITTEN_BYTES_MAX: usize = 1 << 20;
+/// What a connection may hold each way before a request of it is let in, if the broker has users.
+const STRANGER_BYTES_MAX: usize = 16 << 10;
+/// Of the larger first requests of all such connections together.
+pub const STRANGERS_BYTES_MAX: usize = 128 << 20;
 const TASKS_MAX: usize = 256;
 /// Of the requests that those tasks hold.
 const TASK_BYTES_MAX: usize = 16 << 20;
@@ -59,6 +64,8 @@ enum End {
     HungUp(String),
     #[error("its requests come from two users; give each client its own instance name")]
     TwoUsers,
+    #[error("it has not signed in, and such connections hold too much; try again")]
+    Strangers,
     #[error(transparent)]
     Socket(#[from] io::Error),
 }
@@ -83,6 +90,8 @@ struct Connection {
     tasks: JoinSet<Done>,
     task_bytes: usize,
     heard: Instant,
+    /// Its share of [`STRANGERS_BYTES_MAX`].
+    first_request: Option<OwnedSemaphorePermit>,
     /// Resolves when its user loses a right. The client then connects anew, and joins what it may.
     narrowed: BoxFuture<'static, ()>,
 }
@@ -98,6 +107,7 @@ pub(super) async fn serve(front: Arc<Front>, link: Link, mut stream: Stream) {
         tasks: JoinSet::new(),
         task_bytes: 0,
         heard: Instant::now(),
+        first_request: None,
         narrowed: std::future::pending().boxed(),
     };
     let ended = connection.run(&mut stream).await;
@@ -136,6 +146,9 @@ impl Connection {
         let mut open = true;
         loop {
             let starved = self.take_frames(&mut input).await?;
+            if session.caller.get().is_none() && session.front.gate.has_users() {
+                self.bound_stranger(&input)?;
+            }
             self.sends.confirm(&mut self.out);
             while let Some(read) = self.pulls.advance(&mut self.out) {
                 self.start(read.map(Done::Read).boxed())?;
@@ -207,6 +220,16 @@ impl Connection {
         }
     }
 
+    /// A signature covers the body, so a stranger's frame must be read before it can be refused.
+    fn bound_stranger(&mut self, input: &[u8]) -> Result<(), End> {
+        let bytes = frame::frame_bytes(input)?.unwrap_or(0);
+        if bytes > STRANGER_BYTES_MAX && self.first_request.is_none() {
+            let share = self.session.front.strangers.clone().try_acquire_many_owned(bytes as u32);
+            self.first_request = Some(share.map_err(|_| End::Strangers)?);
+        }
+        if self.out.len() > STRANGER_BYTES_MAX { Err(End::Strangers) } else { Ok(()) }
+    }
+
     fn takes_requests(&self) -> bool {
         self.out.len() < UNWRITTEN_BYTES_MAX
             && self.tasks.len() < TASKS_MAX
@@ -226,6 +249,9 @@ impl Connection {
             }
             self.handle(&input[..bytes]).await?;
             input.advance(bytes);
+            if self.first_request.take().is_some() {
+                *input = BytesMut::from(&input[..]);
+            }
         }
         Ok(true)
     }

@@ -30,7 +30,7 @@ mod transactions;
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{task::JoinSet, time::MissedTickBehavior};
+use tokio::{sync::Semaphore, task::JoinSet, time::MissedTickBehavior};
 
 pub(crate) use self::codes::property;
 use self::{
@@ -79,6 +79,7 @@ struct Front {
     advertised: Option<Advertised>,
     directory: Mutex<Directory>,
     traffic: Traffic,
+    strangers: Arc<Semaphore>,
 }
 
 /// Serves until the broker stops and the requests under way are answered. A connection ends with
@@ -105,6 +106,7 @@ async fn accept(
         advertised,
         directory: Mutex::default(),
         traffic: Traffic::default(),
+        strangers: Semaphore::new(connection::STRANGERS_BYTES_MAX).into(),
     });
     let (mut connections, mut last_link) = (JoinSet::new(), 0);
     let mut ticks = tokio::time::interval(TICK);

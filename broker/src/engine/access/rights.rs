@@ -5,8 +5,9 @@
 use apogee_proto::v1::Rights;
 
 use crate::engine::{
-    Error, GroupId, Ledger, Result,
-    limits::{DEAD_LETTER_PREFIX, RETRY_PREFIX, TOPIC_NAME_BYTES_MAX, abridged},
+    Error, Ledger, Result,
+    ledger::owner,
+    limits::{TOPIC_NAME_BYTES_MAX, abridged},
 };
 
 const PATTERNS_MAX: usize = 256;
@@ -120,7 +121,7 @@ impl<'a> Grant<'a> {
                     // What a group failed on came from the topics that it has read.
                     let (mut owners, mut next) = (Vec::from_iter(owner(topic)), 0);
                     while let Some(&group) = owners.get(next) {
-                        for source in self.sources(group) {
+                        for source in self.ledger.sources(group) {
                             if !of_topic(consume, source) {
                                 return false;
                             }
@@ -151,26 +152,10 @@ impl<'a> Grant<'a> {
         (sender == self.user || sender.is_empty()) && self.allows(Need::Send(topic))
             || self.allows(Need::AdminTopic(topic))
     }
-
-    /// The topics whose messages may lie among a group's retries and dead letters.
-    fn sources(&self, group: &str) -> impl Iterator<Item = &'a str> {
-        let ledger = self.ledger;
-        let subscriptions =
-            ledger.find_group(group).map(|own| ledger.subscriptions_of(GroupId(own.id)));
-        let present =
-            subscriptions.into_iter().flatten().map(|own| &ledger.topic_of(own).spec.name);
-        let past = ledger.topics_of_group(group).flat_map(|own| &own.spec.past_sources);
-        present.chain(past).map(String::as_str)
-    }
 }
 
 fn give(flag: &str) -> String {
     format!("an admin gives that right with `apogee user edit` and {flag}")
-}
-
-/// The group whose retries or dead letters a topic holds.
-fn owner(topic: &str) -> Option<&str> {
-    topic.strip_prefix(DEAD_LETTER_PREFIX).or_else(|| topic.strip_prefix(RETRY_PREFIX))
 }
 
 fn any(patterns: &[String], name: &str) -> bool {

@@ -190,3 +190,17 @@ fn a_groups_failures_need_every_topic_that_it_has_read_even_after_a_checkpoint()
         assert!(reads(&ledger, rights(&["*"], &["*"]), ""));
     }
 }
+
+#[test]
+fn dead_letters_keep_the_history_of_retries_that_were_deleted() {
+    let mut sequencer = with_users(&[]);
+    let name = SubscriptionName { group: "g", topic: "pay", member: "" };
+    sequencer.subscribe(name, v1::Order::Unspecified, None, Vec::new()).unwrap();
+    sequencer.ensure_retry_topic("g").unwrap();
+    sequencer.delete_topic("pay").unwrap();
+    sequencer.ensure_topic("%DLQ%g").unwrap();
+    sequencer.delete_topic("%RETRY%g").unwrap();
+    assert!(sequencer.ledger().sources("g").any(|source| source == "pay"));
+    sequencer.delete_topic("%DLQ%g").unwrap();
+    assert_eq!(sequencer.ledger().sources("g").count(), 0);
+}

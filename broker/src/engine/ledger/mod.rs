@@ -22,6 +22,7 @@ pub use progress::{Delta, Loan, Progress, Retry};
 use prost::Message as _;
 pub use subscription::{Ending, Subscription};
 pub use topic::{Bounds, TimerState, Topic};
+pub use users::owner;
 pub use weights::Weights;
 
 use self::{producers::Producers, seen::SeenSends};
