@@ -34,7 +34,7 @@ async fn larger_goes_first_across_queues_and_each_shows_the_number_sent() {
 async fn an_urgent_message_overtakes_a_backlog_before_and_after_restarts() {
     let mut broker = Broker::start();
     let mut api = broker.api();
-    let mixed = |nth: u32| if nth % 9 == 0 { keyed(nth % 7, nth) } else { text(nth) };
+    let mixed = |nth: u32| if nth.is_multiple_of(9) { keyed(nth % 7, nth) } else { text(nth) };
     api.send("t", (0..150_000).map(mixed)).await;
     let mut member = api.join(Join { prefetch: 1, ..joining("t", "g") }).await.unwrap();
     let first = member.take(1).await;
