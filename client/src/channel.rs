@@ -25,7 +25,8 @@ use crate::{
 };
 
 /// The calls whose requests are streams, and so cannot be kept for a repeat.
-const STREAMED: [&str; 2] = ["/apogee.v1.Broker/SendStream", "/apogee.v1.Broker/Subscribe"];
+const STREAMED: [&str; 3] =
+    ["/apogee.v1.Admin/Backup", "/apogee.v1.Broker/SendStream", "/apogee.v1.Broker/Subscribe"];
 
 type Reply = Result<http::Response<Body>, Status>;
 
