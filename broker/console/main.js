@@ -94,6 +94,7 @@ async function load() {
   state.failure = view.status === "rejected" ? view.reason : undefined;
   if (own.status === "fulfilled") state.status = own.value;
   else if (page !== clusterPage) state.failure = own.reason;
+  if (own.status === "rejected" && own.reason.status === 503) state.status = null;
   const refusal = state.failure instanceof Refusal ? state.failure.error : undefined;
   if (refusal?.code === "ERROR_CODE_NOT_LEADER") {
     // Through a tunnel or a proxy, the leader's own address may be out of the browser's reach.

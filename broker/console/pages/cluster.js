@@ -67,7 +67,7 @@ export async function clusterPage() {
     ]),
     card("Nodes", list),
     troubled.map((own) =>
-      h("p.banner.warn", {}, h("b", {}, `Node ${own.node}. `), describe(own.problem)),
+      h("p.banner.warn", {}, own.up && `Node ${own.node}: `, describe(own.problem)),
     ),
   ];
 }

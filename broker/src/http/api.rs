@@ -191,6 +191,7 @@ fn refuse(gate: &Gate, status: &Status) -> Response {
     let mut error = serde_json::json!({"code": code.as_str_name(), "message": status.message()});
     if code == ErrorCode::NotLeader
         && let (Ok(Some(leader)), Some(own)) = (gate.leader(), gate.whereabouts())
+        && leader.node != own.node
     {
         error["leaderHttpAddress"] = leader.http.as_str().into();
         error["httpAddress"] = own.http.as_str().into();

@@ -52,9 +52,14 @@ impl Node {
         }
     }
 
+    /// A leader that refuses requests for a moment is no follower, and its figures still count.
+    pub(super) fn follows(&self) -> bool {
+        !matches!(self.leader_elsewhere(), Ok(None))
+    }
+
     /// Waits for no write, as a monitor is needed most when the disk is stalled.
     pub async fn survey(&self) -> Result<Survey> {
-        if self.check_leads().is_err() {
+        if self.follows() {
             return Ok(Survey { status: self.status(), ..Survey::default() });
         }
         let groups = self.show_groups(Effort::thorough()).await?;

@@ -86,7 +86,7 @@ impl Subject {
 impl Node {
     /// Takes samples until the node stops. A follower shows no charts, and takes none.
     pub async fn record_trends(self: Arc<Self>) {
-        if self.check_leads().is_err() {
+        if self.follows() {
             return;
         }
         let (mut census, mut counted_at) = (Arc::default(), None);
