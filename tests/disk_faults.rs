@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub struct Served {
-    node: Arc<Node>,
+    pub node: Arc<Node>,
     pub api: Api,
     address: String,
 }

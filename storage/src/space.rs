@@ -128,8 +128,9 @@ impl Space {
         self.loose_bytes.store(loose.saturating_sub(file_bytes), Relaxed);
     }
 
-    pub fn set_unused(&self, bytes: u64) {
-        self.unused_bytes.store(bytes, Relaxed);
+    pub fn appended(&self, bytes: u64, unused_bytes: u64) {
+        self.stored_bytes.fetch_add(bytes, Relaxed);
+        self.unused_bytes.store(unused_bytes, Relaxed);
     }
 
     pub fn unused_bytes(&self) -> u64 {

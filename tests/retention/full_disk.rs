@@ -1,6 +1,6 @@
 //! A small file system that really fills up: a tmpfs where the test may mount one, else a faulty disk.
 
-use std::{io::Write, process::Command};
+use std::{cell::Cell, io::Write, process::Command};
 
 use apogee_storage::{Disk, FaultyDisk, Options};
 
@@ -164,6 +164,47 @@ async fn when_another_program_fills_the_disk_reading_acking_and_restarting_go_on
     }
     small.make_room();
     await_resumed(&small.api()).await;
+}
+
+#[tokio::test]
+async fn when_even_the_reserve_is_gone_requests_wait_and_the_broker_lives() {
+    let (disk, options) =
+        (FaultyDisk::new(), Options { segment_bytes: 64 << 10, ..Options::default() });
+    let Served { api, node, .. } = &serve_with(&disk, options).await;
+    api.send("t", [text("readable")]).await;
+    disk.set_capacity(0);
+    eventually("it is noticed", async || node.disk().full).await;
+
+    let added = Cell::new(0);
+    let add_groups = async {
+        while added.get() < 1000 {
+            api.add_group(&format!("{:0100}", added.get()), 1, &[1]).await;
+            added.set(added.get() + 1);
+        }
+    };
+    tokio::join!(add_groups, async {
+        let is_used_up = async || disk.open("reserved-space").unwrap().length().unwrap() == 0;
+        eventually("the reserve is used up", is_used_up).await;
+        assert!(bodies(&api.stored("t").await) == ["readable"] && added.get() < 1000);
+        disk.set_capacity(u64::MAX);
+    });
+    await_resumed(api).await;
+}
+
+#[tokio::test]
+async fn dead_letters_wait_for_room_without_holding_up_their_group() {
+    let small = Small::start().await;
+    let (api, request) = (small.api(), receiving("t", "g"));
+    api.send("t", [named("doomed")]).await;
+    let doomed = api.take(&request, 1).await;
+    api.send("t", (0..10).map(text)).await;
+    small.crowd();
+    send_until_full(&api, |message| message).await.1.unwrap_err();
+    api.reject(&doomed).await;
+    api.drain(&request, 10).await;
+    small.make_room();
+    assert_eq!(api.dead_letters("g", 1).await[0].id, "doomed");
+    api.await_lag("g", 0).await;
 }
 
 #[tokio::test]

@@ -22,7 +22,7 @@ const PAUSE_WHEN_SHORT: Duration = Duration::from_millis(100);
 /// The first wait for a checkpoint. It doubles while they take longer.
 const PAUSE_FOR_CHECKPOINT: Duration = Duration::from_millis(20);
 /// While there is room, a rewrite rests this many times as long as it works.
-const REST_PER_WORK: u32 = 3;
+const REST_PER_WORK: u32 = 7;
 /// And the search for something to clean, this many times.
 const REST_PER_SURVEY: u32 = 50;
 

@@ -96,7 +96,8 @@ impl Salvager for Work {
             .collect();
         self.report.lost_changes = self.mender.has_missed || self.mender.dropped_changes > 0;
         self.report.topics = topics.len() as u64;
-        Ok(ledger.snapshot().encode_to_vec())
+        // What is left of each queue is weighed afresh, or a size limit would drop too much.
+        Ok(ledger.snapshot_without_weights().encode_to_vec())
     }
 }
 

@@ -15,9 +15,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use apogee_storage::{Disk, FlushMode, Flushed, Flusher, Options, StoreError, Writer};
+use apogee_storage::{Disk, Entry, FlushMode, Flushed, Flusher, Options, StoreError, Writer};
 use parking_lot::Mutex;
 
+use super::retention::is_full;
 use super::{
     checkpointer::Checkpointer,
     log::{Log, system_now},
@@ -109,13 +110,13 @@ struct Pipeline {
 }
 
 impl Pipeline {
-    fn write_next_group(&mut self, log: &Log) -> Stored<()> {
+    fn write_next_group(&mut self, log: &Log, may_wait: bool) -> Stored<()> {
         let (entries, cost_bytes) = log.inbox.lock().take_group();
         if entries.is_empty() {
             return self.committer.idle();
         }
         let (lone, began) = (is_lone(entries.len(), cost_bytes), Instant::now());
-        self.writer.append(entries)?;
+        append(log, &mut self.writer, entries, may_wait)?;
         let flushed = self.committer.flusher.flush()?;
         let took = began.elapsed();
         log.meters.syncs.observe(took);
@@ -127,6 +128,23 @@ impl Pipeline {
     }
 }
 
+/// If another program has taken even the reserve, requests wait until it gives some back.
+fn append(log: &Log, writer: &mut Writer, entries: Vec<Entry>, may_wait: bool) -> Stored<()> {
+    let mut has_told = false;
+    while may_wait && is_full(log.store.room()) && log.inbox.lock().closed.is_none() {
+        match writer.append(entries.clone()) {
+            Err(full @ StoreError::DiskFull { .. }) => {
+                if !std::mem::replace(&mut has_told, true) {
+                    tracing::error!("the reserve is used up, so even acks wait: {full}");
+                }
+                thread::sleep(IDLE);
+            }
+            appended => return appended,
+        }
+    }
+    writer.append(entries)
+}
+
 fn is_lone(entries: usize, cost_bytes: usize) -> bool {
     entries == 1 && cost_bytes <= LONE_BYTES_MAX
 }
@@ -134,7 +152,8 @@ fn is_lone(entries: usize, cost_bytes: usize) -> bool {
 fn write_synced(log: &Log, shared: &SharedPipeline) -> Stored<()> {
     let mut written = Ok(());
     while written.is_ok() && await_entries(log) {
-        written = shared.lock().as_mut().expect("only this thread takes it").write_next_group(log);
+        written =
+            shared.lock().as_mut().expect("only this thread takes it").write_next_group(log, true);
     }
     let Pipeline { writer, committer, .. } =
         shared.lock().take().expect("only this thread takes it");
@@ -155,11 +174,12 @@ async fn write_lone_groups(log: Arc<Log>, shared: SharedPipeline) {
         let inbox = log.inbox.lock();
         let lone = is_lone(inbox.sequencer.entry_count(), inbox.cost_bytes);
         drop(inbox);
-        let mut pipeline = shared.try_lock().filter(|_| lone && !log.store.checkpoint_due());
+        let is_quick = lone && !log.store.checkpoint_due() && !is_full(log.store.room());
+        let mut pipeline = shared.try_lock().filter(|_| is_quick);
         match pipeline
             .as_mut()
             .and_then(|pipeline| pipeline.as_mut())
-            .map(|pipeline| pipeline.write_next_group(&log))
+            .map(|pipeline| pipeline.write_next_group(&log, false))
         {
             Some(Ok(())) => {}
             Some(Err(error)) => log.end(failure(error)),
@@ -170,11 +190,11 @@ async fn write_lone_groups(log: Arc<Log>, shared: SharedPipeline) {
 
 fn write_unsynced(log: &Log, mut writer: Writer, mut committer: Committer) -> Stored<()> {
     let (unsynced_cost_bytes, finished) = (AtomicUsize::new(0), AtomicBool::new(false));
-    let mut append = || {
+    let mut append_all = || {
         while await_entries(log) {
             let (entries, cost_bytes) = log.inbox.lock().take_group();
             let Some(last) = entries.last().map(|entry| entry.id.index) else { continue };
-            writer.append(entries)?;
+            append(log, &mut writer, entries, true)?;
             unsynced_cost_bytes.fetch_add(cost_bytes, Ordering::SeqCst);
             log.marks.send_modify(|marks| marks.accepted = last);
             if log.haste.is_wanted()
@@ -204,7 +224,7 @@ fn write_unsynced(log: &Log, mut writer: Writer, mut committer: Committer) -> St
             .name("flusher".into())
             .spawn_scoped(scope, flush)
             .expect(NO_THREAD);
-        let appended = append();
+        let appended = append_all();
         finished.store(true, Ordering::SeqCst);
         flusher.thread().unpark();
         flusher.join().expect("the flusher does not panic").and(appended)

@@ -25,7 +25,7 @@ use crate::log::{Place, Tip, frame};
 use crate::{Entry, Payload, Store, StoreError};
 
 /// How much is read or written at once. A sync of the log may have to wait for as much.
-const STEP_BYTES: u64 = 256 << 10;
+const STEP_BYTES: u64 = 128 << 10;
 
 /// Called between steps. It may sleep, and it may call the work off.
 pub type Pace<'a> = &'a mut dyn FnMut() -> ControlFlow<()>;
@@ -138,7 +138,10 @@ impl Output<'_> {
                         runs.retain(|run| is_live(keep, index.describe(), topic, run, entry.time));
                         if !runs.is_empty() {
                             let payload = Payload::Runs { topic, note: Bytes::new(), runs };
-                            self.append(&Entry { payload, ..entry })?;
+                            let draft = self.append(&Entry { payload, ..entry })?;
+                            if draft.write_steps(pace)?.is_break() {
+                                return Ok(ControlFlow::Break(()));
+                            }
                         }
                     }
                 }
@@ -147,7 +150,7 @@ impl Output<'_> {
         Ok(pace())
     }
 
-    fn append(&mut self, entry: &Entry) -> Result<()> {
+    fn append(&mut self, entry: &Entry) -> Result<&mut Draft> {
         let draft = match &mut self.draft {
             Some(draft) => draft,
             none => {
@@ -175,7 +178,7 @@ impl Output<'_> {
         frame::encode(entry, self.id.site(start), 0, &mut draft.unwritten[at..]);
         let place = Place { segment: self.id, start, end: start + length };
         draft.index.replay(&draft.segment, entry, place)?;
-        if draft.unwritten.len() as u64 >= STEP_BYTES { draft.write_blocks() } else { Ok(()) }
+        Ok(draft)
     }
 
     /// Makes the new segment and its index durable, but for their names.
@@ -183,7 +186,7 @@ impl Output<'_> {
         let Some(mut draft) = self.draft else { return Ok(None) };
         let end = draft.written_bytes + draft.unwritten.len() as u64;
         draft.unwritten.resize(draft.unwritten.len().next_multiple_of(BLOCK_BYTES as usize), 0);
-        draft.write_blocks()?;
+        draft.write(0..draft.unwritten.len())?;
         draft.segment.file.sync()?;
         let end_index = self.sources[self.sources.len() - 1].0.end_index;
         let listing = Listing::sealed(&draft.segment, end_index, end);
@@ -192,17 +195,27 @@ impl Output<'_> {
 }
 
 impl Draft {
+    fn write_steps(&mut self, pace: Pace<'_>) -> Result<ControlFlow<()>> {
+        let (step, steps) = (STEP_BYTES as usize, self.unwritten.len() / STEP_BYTES as usize);
+        for nth in 0..steps {
+            if pace().is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+            self.write(nth * step..(nth + 1) * step)?;
+        }
+        self.unwritten.drain(..steps * step);
+        Ok(ControlFlow::Continue(()))
+    }
+
     /// Writes past the page cache, so that no sync has a heap of dirty pages to wait for.
-    fn write_blocks(&mut self) -> Result<()> {
-        let file = &self.segment.file;
-        let length = self.unwritten.len() - self.unwritten.len() % BLOCK_BYTES as usize;
+    fn write(&mut self, unwritten: Range<usize>) -> Result<()> {
+        let (file, length) = (&self.segment.file, unwritten.len());
         file.folder.check_lendable(&file.name, length as u64)?;
         let mut buffer = file.folder.buffers.take(length);
         let blocks = &mut buffer.as_mut()[..length];
-        blocks.copy_from_slice(&self.unwritten[..length]);
+        blocks.copy_from_slice(&self.unwritten[unwritten]);
         file.fill(length, |file| file.write_direct(self.written_bytes, blocks))?;
         self.written_bytes += length as u64;
-        self.unwritten.drain(..length);
         Ok(())
     }
 }

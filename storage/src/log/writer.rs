@@ -269,7 +269,7 @@ impl Head {
             }
         }
         active.end = place.end;
-        file.folder.space.set_unused(file_bytes - place.end);
+        file.folder.space.appended(length, file_bytes - place.end);
 
         let (heap_bytes, bytes) = if frames.len() < COPY_BELOW_BYTES {
             (frames.len(), Bytes::copy_from_slice(&blocks[frames]))

@@ -10,7 +10,7 @@ use apogee_storage::{QueueId, Run, Timestamp, TopicId};
 use super::{Ledger, Topic};
 use crate::engine::{
     QueueKind,
-    record::{QueueBounds, Tally, Weight},
+    record::{Change, QueueBounds, Record, Tally, Weight},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -102,6 +102,17 @@ impl Weights {
 }
 
 impl Ledger {
+    /// A snapshot whose queues are weighed from the index once a broker runs on it.
+    pub fn snapshot_without_weights(&self) -> Record {
+        let mut state = self.snapshot();
+        for item in &mut state.changes {
+            if let Some(Change::Bounds(bounds)) = &mut item.change {
+                bounds.weight = None;
+            }
+        }
+        state
+    }
+
     /// The topics from `first` on, by id, for a caller that visits them a few at a time.
     pub fn topics_from(&self, first: TopicId) -> impl Iterator<Item = &Topic> {
         self.topics.range(first..).map(|(_, topic)| topic)

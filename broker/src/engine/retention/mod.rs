@@ -12,6 +12,8 @@
 //! | Journal | Likewise | The cancellation of a timer that stays |
 
 mod review;
+#[cfg(test)]
+mod tests;
 
 use apogee_proto::v1;
 use apogee_storage::{Claim, Pins, Posting, QueueId, TopicId};

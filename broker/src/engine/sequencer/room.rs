@@ -1,6 +1,6 @@
 //! Sequences low marks, and refuses the sends for which there is no room.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use apogee_storage::{Payload, QueueId, Room, Run, Timestamp, TopicId};
 
@@ -14,6 +14,9 @@ use crate::engine::{
 
 /// Finding who holds the space takes a look at every topic, so refusals share an answer this long.
 const HOLDER_MS: u64 = 1000;
+/// A refusal stands this long for the sends that were already behind it. Smaller ones would fit, and
+/// be stored out of order.
+const STANDING_MS: u64 = 1000;
 
 /// What the sequencer knows of the disk.
 #[derive(Debug, Default)]
@@ -21,6 +24,10 @@ pub(super) struct Shortage {
     /// Set while the disk has no room for a send.
     room: Option<Room>,
     holder: Option<(Timestamp, String)>,
+    /// The last send that the disk had no room for.
+    refused: Option<(Timestamp, Room)>,
+    /// The size of the last that a topic's quota had no room for.
+    over_quota: BTreeMap<TopicId, (Timestamp, u64)>,
 }
 
 impl Sequencer {
@@ -30,16 +37,30 @@ impl Sequencer {
     }
 
     pub(super) fn check_room(&mut self, topic: TopicId, runs: &[Run]) -> Result<()> {
-        if let Some(room) = self.shortage.room {
+        let (now, Shortage { room, refused, .. }) = (self.time, &mut self.shortage);
+        let stands = |time: Timestamp| now.0 < time.0 + STANDING_MS;
+        *refused = room.map(|room| (now, room)).or(refused.filter(|&(time, _)| stands(time)));
+        if let Some((_, room)) = *refused {
             return Err(self.disk_full(room));
         }
         let topic = self.ahead.topic(topic).expect("the caller found it");
         let quota_bytes = self.settings.retention.for_topic(&topic.spec).quota_bytes;
-        let (stored_bytes, send_bytes) =
-            (topic.weights.stored_bytes(), runs.iter().map(|run| run.bytes.len() as u64).sum());
-        if stored_bytes + send_bytes <= quota_bytes {
-            return Ok(());
-        }
+        let (stored_bytes, send_bytes) = (
+            topic.weights.stored_bytes(),
+            runs.iter().map(|run| run.bytes.len() as u64).sum::<u64>(),
+        );
+        let over_quota = &mut self.shortage.over_quota;
+        let earlier = over_quota.get(&topic.id()).filter(|(time, _)| stands(*time));
+        let send_bytes = match earlier.map_or(0, |&(_, bytes)| bytes) {
+            earlier if stored_bytes + earlier.max(send_bytes) <= quota_bytes => return Ok(()),
+            earlier if earlier > send_bytes => earlier,
+            _ if send_bytes > quota_bytes => send_bytes,
+            _ => {
+                over_quota.retain(|_, (time, _)| stands(*time));
+                over_quota.insert(topic.id(), (now, send_bytes));
+                send_bytes
+            }
+        };
         let remedy = match send_bytes > quota_bytes {
             true => "send less at once".into(),
             false => remedy(&self.ahead, topic),
