@@ -89,7 +89,8 @@ impl Load {
 
 fn assert_outage(end: Reply<()>) {
     if let Err(error) = end {
-        assert!(matches!(error.code(), ErrorCode::Unspecified | ErrorCode::Unavailable), "{error}");
+        use ErrorCode::{NotLeader, Unavailable, Unspecified};
+        assert!(matches!(error.code(), Unspecified | Unavailable | NotLeader), "{error}");
     }
 }
 

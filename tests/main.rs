@@ -22,6 +22,7 @@ mod priorities;
 mod pull;
 mod remoting;
 pub mod remoting_wire;
+mod replication;
 mod restarts;
 mod retention;
 mod retries;

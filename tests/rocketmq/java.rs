@@ -24,7 +24,7 @@ use crate::{
 
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/rocketmq/java");
 /// What the programs expect of the broker.
-const FLAGS: [&str; 4] = [
+pub const FLAGS: [&str; 4] = [
     "--delay-levels=1s,3s,1s,2s,4s",
     "--check-after=1s",
     "--check-interval=1s",
@@ -46,7 +46,7 @@ static BUILD: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 /// A run of scenarios. It has its own deadlines, which are longer than a client's lock or heartbeat.
-struct Java {
+pub struct Java {
     process: Process,
     requests: Lines<BufReader<PipeReader>>,
     answers: ChildStdin,
@@ -55,7 +55,7 @@ struct Java {
 
 impl Java {
     /// With no names, runs every scenario that asks for nothing.
-    fn start(name_server: &str, options: &[&str], names: &[&str]) -> Self {
+    pub fn start(name_server: &str, options: &[&str], names: &[&str]) -> Self {
         let home = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let (output, input) = io::pipe().unwrap();
         let mut command = Command::new("java");
@@ -72,7 +72,7 @@ impl Java {
     }
 
     /// Waits for the next request, which must start with `verb`, and answers once `act` is done.
-    fn serve(&mut self, verb: &str, act: impl FnOnce(&[&str])) {
+    pub fn serve(&mut self, verb: &str, act: impl FnOnce(&[&str])) {
         let line = self.requests.by_ref().map(Result::unwrap).find(|line| line.starts_with("? "));
         let line = line.unwrap_or_else(|| panic!("the program ended before it asked for {verb}"));
         let words: Vec<_> = line.split(' ').collect();
@@ -81,7 +81,7 @@ impl Java {
         writeln!(self.answers).unwrap();
     }
 
-    fn passes(mut self) {
+    pub fn passes(mut self) {
         let observations = self.requests.by_ref().count();
         assert!(self.process.wait_unread().success(), "a scenario failed");
         println!("{observations} observations\n{}", self.process.stderr());

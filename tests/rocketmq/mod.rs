@@ -1,6 +1,6 @@
 //! RocketMQ's own clients, unchanged, against the real broker.
 
-mod java;
+pub mod java;
 mod mqadmin;
 mod sdks;
 mod wire;
