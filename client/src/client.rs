@@ -76,15 +76,10 @@ impl ClientBuilder {
         let addresses = Addresses::new(&self.addresses, self.security.clone())?;
         let mut failure = Error::no_answer();
         for place in addresses.places() {
-            let mut cluster = ClusterClient::new(addresses.wire(&place.socket));
-            let asked = cluster.get_cluster(proto::GetClusterRequest {});
+            let asked = addresses.cluster(&place);
             failure = match tokio::time::timeout(self.timeout.min(DIAL_TIMEOUT), asked).await {
-                Ok(Ok(status)) => return Ok(status.into_inner()),
-                // A broker from before replica sets is a lone one.
-                Ok(Err(status)) if status.code() == tonic::Code::Unimplemented => {
-                    return addresses.describe(&place).await.map(|_| Default::default());
-                }
-                Ok(Err(status)) => status.into(),
+                Ok(Ok(status)) => return Ok(status),
+                Ok(Err(error)) => error,
                 Err(_) => Error::no_answer(),
             };
         }

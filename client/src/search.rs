@@ -15,7 +15,7 @@ use tonic::transport::{self, Endpoint};
 
 use crate::{
     Error, ErrorCode, Result,
-    proto::{self, broker_client::BrokerClient},
+    proto::{self, broker_client::BrokerClient, cluster_client::ClusterClient},
     security::{Security, Wire},
 };
 
@@ -104,6 +104,17 @@ impl Addresses {
         Ok(broker.describe(proto::DescribeRequest {}).await?.into_inner())
     }
 
+    /// A broker from before replica sets is a lone one.
+    pub async fn cluster(&self, place: &Place) -> Result<proto::ClusterStatus> {
+        let mut cluster = ClusterClient::new(self.wire(&place.socket));
+        match cluster.get_cluster(proto::GetClusterRequest {}).await {
+            Err(status) if status.code() == tonic::Code::Unimplemented => {
+                self.describe(place).await.map(|_| Default::default())
+            }
+            answer => Ok(answer?.into_inner()),
+        }
+    }
+
     /// Restates a missing answer as a missing broker.
     pub fn unreachable(&self, error: Error) -> Error {
         if !error.is_transient() || error.code().is_some() {
@@ -124,6 +135,8 @@ impl Addresses {
 
 /// A place, and when it was last asked.
 type Candidate = (Place, Option<Instant>);
+/// With the addresses of more nodes to ask.
+type Answer = (Result<proto::DescribeResponse>, Vec<String>);
 
 pub(crate) struct Search<'a> {
     addresses: &'a Addresses,
@@ -133,7 +146,7 @@ pub(crate) struct Search<'a> {
     began: Instant,
     patience: Duration,
     waiting: VecDeque<Candidate>,
-    asked: FuturesUnordered<BoxFuture<'a, (Candidate, Result<proto::DescribeResponse>)>>,
+    asked: FuturesUnordered<BoxFuture<'a, (Candidate, Answer)>>,
     /// Every address in the search, with its last failure.
     failures: BTreeMap<String, Option<Error>>,
     /// The leader, by the last refusal that named one.
@@ -188,7 +201,9 @@ impl<'a> Search<'a> {
         {
             self.ask(candidate);
         }
-        let ((place, at), answer) = self.asked.next().await.expect("no address is ever dropped");
+        let ((place, at), (answer, nodes)) =
+            self.asked.next().await.expect("no address is dropped");
+        nodes.iter().for_each(|node| _ = self.learn(node));
         let own = address(&place.endpoint).to_owned();
         let is_given = self.addresses.given.iter().any(|given| address(given) == own);
         let mut error = match answer {
@@ -224,6 +239,7 @@ impl<'a> Search<'a> {
 
     fn ask(&mut self, (mut place, last): Candidate) {
         let (addresses, patience) = (self.addresses, self.patience);
+        let knows_no_others = self.before.is_none() && last.is_none();
         // The jitter keeps clients from returning as one.
         let pause = (self.began.elapsed() / 8).clamp(PAUSE_MIN, PAUSE_MAX);
         let pause = pause.mul_f64(0.5 + fastrand::f64() / 2.0);
@@ -237,7 +253,18 @@ impl<'a> Search<'a> {
                 // A socket that a partition has silenced can stay silent long after it heals.
                 place.socket = place.endpoint.connect_lazy();
             }
-            ((place, Some(at)), answer.unwrap_or_else(|_| Err(Error::no_answer())))
+            let answer = answer.unwrap_or_else(|_| Err(Error::no_answer()));
+            // A node that is cut off, or whose disk is full, knows no leader although there is one.
+            let mut nodes = Vec::new();
+            if knows_no_others
+                && let Err(error) = &answer
+                && error.code() == Some(ErrorCode::NotLeader)
+                && leader(error).is_none()
+                && let Ok(Ok(status)) = time::timeout(patience, addresses.cluster(&place)).await
+            {
+                nodes.extend(status.nodes.into_iter().map(|node| node.address));
+            }
+            ((place, Some(at)), (answer, nodes))
         }));
     }
 
