@@ -6,7 +6,11 @@
 use std::collections::BTreeSet;
 
 use apogee_proto::v1;
-use futures_util::{StreamExt as _, future::ready, stream::FuturesUnordered};
+use futures_util::{
+    StreamExt as _,
+    future::{join_all, ready},
+    stream::FuturesUnordered,
+};
 use openraft::{
     ChangeMembers, Instant as _, LogIdOptionExt as _, RaftMetrics,
     async_runtime::WatchReceiver as _,
@@ -72,7 +76,8 @@ impl Replica {
         let leaving = voter_of(&metrics, node)?;
         let staying: Vec<_> =
             metrics.membership_config.voter_ids().filter(|&voter| voter != leaving).collect();
-        let answering = staying.iter().filter(|&&voter| self.answers(&metrics, voter)).count();
+        let asked = staying.iter().map(|&voter| self.ask_now(&metrics, voter));
+        let answering = join_all(asked).await.into_iter().flatten().count();
         if answering * 2 <= staying.len() {
             return Err(Error::SetConflict(format!(
                 "without node {node}, {answering} of the {} voters that stay would answer, which \
@@ -111,20 +116,31 @@ impl Replica {
         self.hand_over_to(successor).await
     }
 
-    /// The first other voter that answers now, is `wanted`, and has caught up. One that answered a
-    /// moment ago may have died since, and handing over to it would cost an election.
+    /// What `voter` says now. One that answered a moment ago may have died since, and a change that
+    /// counted on it would leave the set without a leader.
+    async fn ask_now(
+        &self,
+        metrics: &RaftMetrics<Types>,
+        voter: Voter,
+    ) -> Option<v1::PeerIntroduction> {
+        if voter == metrics.id {
+            return Some(self.introduction());
+        }
+        let member = metrics.membership_config.get_node(&voter);
+        let member = member.filter(|_| self.answers(metrics, voter))?;
+        self.network.dialer.introduce(member).await.ok().filter(|found| found.voter == voter)
+    }
+
+    /// The first other voter that answers now, is `wanted`, and has caught up.
     pub(super) async fn successor(
         &self,
         metrics: &RaftMetrics<Types>,
         wanted: impl Fn(Voter, &v1::PeerIntroduction) -> bool,
     ) -> Option<Voter> {
-        let members = &metrics.membership_config;
-        let others = members.voter_ids().filter(|&voter| voter != metrics.id);
+        let others = metrics.membership_config.voter_ids().filter(|&voter| voter != metrics.id);
         let wanted = &wanted;
         let fit = |voter| async move {
-            let member = members.get_node(&voter).filter(|_| self.answers(metrics, voter))?;
-            let found = self.network.dialer.introduce(member).await.ok()?;
-            let is_fit = found.voter == voter && wanted(voter, &found);
+            let is_fit = wanted(voter, &self.ask_now(metrics, voter).await?);
             self.close_behind(is_fit.then_some(voter)).await
         };
         FuturesUnordered::from_iter(others.map(fit)).filter_map(ready).next().await
