@@ -117,9 +117,11 @@ class _Server:
         )
 
     def expect_acked(self, count: int) -> None:
+        last = self._info("stream", "info", STREAM)["state"]["last_seq"]
+
         def acked() -> bool:
             floor = self._info("consumer", "info", STREAM, CONSUMER)["ack_floor"]
-            return bool(floor["stream_seq"] == count)
+            return bool(floor["stream_seq"] == last)
 
         self.child.wait_until(f"record {count:,} acks", acked)
 

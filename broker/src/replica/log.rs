@@ -1,7 +1,7 @@
 //! The commit log as Raft's log, so that a message is written once on each node.
 //!
 //! Invariant: `purged <= published <= synced <= last`. An entry is published when it is applied.
-//! Every later one is in memory, and so are some published ones, for a follower that trails a little.
+//! Every later one is in memory, as on a leader are some earlier ones, for a follower that trails.
 //! The rest are read back from the store. All writes queue for one thread, which keeps their order.
 
 use std::{
@@ -27,7 +27,7 @@ use super::{
 };
 use crate::node::meters::Meters;
 
-/// How much of the published log stays in memory.
+/// How much of the published log stays in memory on a leader.
 const RECENT_BYTES_MAX: u64 = 32 << 20;
 /// How much one request to a follower carries, unless a single entry is larger.
 const PARCEL_BYTES: u64 = 1 << 20;
@@ -141,7 +141,8 @@ impl RaftLog {
             state.recent_bytes += entry.frame_bytes();
             state.published_time = entry.time;
         }
-        while state.recent_bytes > RECENT_BYTES_MAX {
+        let leads = state.seat.is_some_and(|seat| seat.voter == last.leader_id.node_id);
+        while state.recent_bytes > if leads { RECENT_BYTES_MAX } else { 0 } {
             let oldest = state.recent.pop_front().expect("its bytes are counted");
             state.recent_bytes -= oldest.stored.frame_bytes();
         }

@@ -32,6 +32,8 @@ use crate::engine::members::Member;
 /// A follower that makes no progress for this long is asked about its snapshot anew.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
 
+const COMMIT_PATIENCE: Duration = Duration::from_millis(2);
+
 type Called<T> = Result<T, RPCError<Types>>;
 
 #[derive(Clone, Debug)]
@@ -111,7 +113,7 @@ impl RaftNetworkV2<Types> for Line {
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
         let floor = self.network.floor.clone();
-        let requests = requests.map(move |request| v1::PeerAppend {
+        let requests = without_idle_commits(requests).map(move |request| v1::PeerAppend {
             vote: Like::of(Some(request.vote)),
             previous: Like::of(request.prev_log_id),
             committed: Like::of(request.leader_commit),
@@ -182,6 +184,23 @@ impl RaftNetworkV2<Types> for Line {
         self.client()?.take_over(handover).await.map_err(unreachable)?;
         Ok(Ok(()))
     }
+}
+
+/// Raft follows each commit with a request that only tells of it. Under load the next entries tell
+/// it a moment later, so such a request waits for them, and a lone send costs half the messages.
+fn without_idle_commits(
+    requests: impl Stream<Item = AppendEntriesRequest<Types>> + Unpin,
+) -> impl Stream<Item = AppendEntriesRequest<Types>> {
+    stream::unfold((requests.fuse(), false), async |(mut requests, has_begun)| {
+        let mut request = requests.next().await?;
+        while has_begun
+            && request.entries.is_empty()
+            && let Ok(Some(later)) = tokio::time::timeout(COMMIT_PATIENCE, requests.next()).await
+        {
+            request = later;
+        }
+        Some((request, (requests, true)))
+    })
 }
 
 /// Apart from its caller, the compiler can see that this future may move between threads.
