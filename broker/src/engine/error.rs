@@ -208,6 +208,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// For a request that has sequenced a part of its work, and so may not say that it did nothing.
+    pub fn midway(self) -> Self {
+        if let Self::NoLeader(_) = self { Self::Deposed } else { self }
+    }
+
     pub fn code(&self) -> ErrorCode {
         match self {
             Self::InvalidArgument(_) | Self::Closed { .. } => ErrorCode::InvalidArgument,

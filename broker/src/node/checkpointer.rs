@@ -26,6 +26,7 @@ pub struct Checkpointer {
     store: Arc<Store>,
     ledger: Arc<RwLock<Ledger>>,
     last_cut: Instant,
+    is_barred: bool,
     cuts: mpsc::SyncSender<(Cut, Record)>,
     unwritten: Arc<AtomicUsize>,
     thread: JoinHandle<()>,
@@ -45,7 +46,7 @@ impl Checkpointer {
                 own_unwritten.fetch_sub(1, Ordering::Release);
             }
         });
-        Self { store, ledger, last_cut: Instant::now(), cuts, unwritten, thread }
+        Self { store, ledger, last_cut: Instant::now(), is_barred: false, cuts, unwritten, thread }
     }
 
     /// Whether [`Self::cut_if_due`] would wait for the disk.
@@ -57,6 +58,11 @@ impl Checkpointer {
         if self.is_due() {
             self.cut();
         }
+    }
+
+    /// Cuts no more, as the ledger has stopped short of what the store has published.
+    pub fn bar(&mut self) {
+        self.is_barred = true;
     }
 
     /// Writes a last checkpoint, and waits for it.
@@ -71,6 +77,9 @@ impl Checkpointer {
     }
 
     fn cut(&mut self) {
+        if self.is_barred {
+            return;
+        }
         self.last_cut = Instant::now();
         let ledger = self.ledger.read();
         let Some(cut) = self.store.cut() else { return };

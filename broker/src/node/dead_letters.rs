@@ -124,7 +124,8 @@ impl Node {
                     }
                     Ok(())
                 })
-                .await?;
+                .await
+                .map_err(Error::midway)?;
         }
         let (group, messages) = (request.group, response.redriven);
         tracing::info!(group, messages, "redrove dead letters");

@@ -125,7 +125,9 @@ pub struct Tenure {
 
 impl Node {
     pub fn leading(basis: &Basis, lease_end: Instant) -> (Arc<Self>, Arc<Tenure>) {
-        let log = basis.log(basis.ledger.read().clone());
+        // Apart, as a second read of the ledger would queue behind a writer that waits for the first.
+        let ahead = basis.ledger.read().clone();
+        let log = basis.log(ahead);
         log.sending_alone.store(true, Ordering::Relaxed);
         log.inbox.lock().lease_end = Some(lease_end);
         let tenure = Tenure { log: log.clone(), groups: Mutex::default() };
@@ -163,11 +165,15 @@ impl Node {
         self.dispatches.close_all(&self.parting());
     }
 
-    /// Ends a node whose successor is ready. Nothing of it writes to the store afterwards.
+    /// Ends a node whose successor is ready. Its cleaner leaves off a little later.
     pub fn retire(&self) {
         self.log.end(Error::Deposed);
         self.stop();
         self.dispatches.close_all(&Error::Deposed);
+    }
+
+    /// Blocks until nothing of a retired node writes to the store.
+    pub fn await_rest(&self) {
         self.upkeep.finish();
     }
 

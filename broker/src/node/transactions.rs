@@ -79,13 +79,14 @@ impl Node {
             }
         }
         for (topic, decisions) in open {
-            self.decide_open(topic, decisions, &mut closed).await?;
+            self.decide_open(topic, decisions, &mut closed).await.map_err(Error::midway)?;
         }
         if closed.is_empty() {
-            return self.confirm(self.log.sequence(|_| Ok(v1::DecideResponse::default()))?).await;
+            let decided = self.log.sequence(|_| Ok(v1::DecideResponse::default()));
+            return self.confirm(decided.map_err(Error::midway)?).await;
         }
 
-        self.log.perform(|_| Ok(())).await?;
+        self.log.perform(|_| Ok(())).await.map_err(Error::midway)?;
         closed.sort_by_key(|decision| decision.index);
         let log = self.log.clone();
         let job = move |store: &Store| {

@@ -156,8 +156,11 @@ impl Replica {
             own: Member { node: config.node, address: config.peers[&config.node].clone() },
             floor: Arc::default(),
         };
+        // A backup or a salvage has the id of its original, but not the vote and the log that the
+        // set counts on. A member has its seat before its first entry, so this tells them apart.
+        let applicant = if opened.last.is_some() { source.disk.random() } else { store.id() };
         let replica = Arc::new(Self {
-            applicant: store.id(),
+            applicant,
             log: RaftLog::start(opened, time, meters.clone()),
             stage: Arc::new(Stage::new(source, store, ledger, settings, meters)),
             raft: OnceLock::new(),
@@ -366,6 +369,7 @@ impl Replica {
         let progress = self.log.progress().borrow().clone();
         let is_full = self.stage.nodes.borrow().disk().full;
         let full = is_full.then(|| "its disk is full but for the reserve; free some space".into());
+        let stalled = progress.full.map(|full| full.to_string());
         v1::PeerIntroduction {
             voter: seat.map_or(self.applicant, |seat| seat.voter),
             set: seat.map_or(0, |seat| seat.set),
@@ -373,7 +377,7 @@ impl Replica {
             has_data: seat.is_none() && self.log.last().is_some(),
             entries: progress.synced_entries,
             version: env!("CARGO_PKG_VERSION").into(),
-            problem: progress.full.map(|full| full.to_string()).or(full).unwrap_or_default(),
+            problem: self.transfers.setback().or(stalled).or(full).unwrap_or_default(),
             node,
             peers,
             remoting_address,

@@ -31,6 +31,8 @@ use crate::engine::members::Member;
 
 /// A follower that makes no progress for this long is asked about its snapshot anew.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
+/// A follower whose disk hangs breaks no connection. While its stream stands, Raft purges nothing.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
 const COMMIT_PATIENCE: Duration = Duration::from_millis(2);
 
@@ -113,7 +115,11 @@ impl RaftNetworkV2<Types> for Line {
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
         let floor = self.network.floor.clone();
-        let requests = without_idle_commits(requests).map(move |request| v1::PeerAppend {
+        let owed = Arc::<AtomicU64>::default();
+        let asked = owed.clone();
+        let requests = without_idle_commits(requests)
+            .inspect(move |_| _ = asked.fetch_add(1, Ordering::Relaxed));
+        let requests = requests.map(move |request| v1::PeerAppend {
             vote: Like::of(Some(request.vote)),
             previous: Like::of(request.prev_log_id),
             committed: Like::of(request.leader_commit),
@@ -123,6 +129,7 @@ impl RaftNetworkV2<Types> for Line {
         let replies = self.client().map(|client| open_append(client, requests));
         async move {
             let replies = replies?.await.map_err(unreachable)?.into_inner();
+            let replies = unless_stalled(replies, owed);
             Ok(replies.map(|reply| Ok(appended(reply.map_err(unreachable)?))).boxed())
         }
         .boxed()
@@ -211,6 +218,25 @@ fn open_append(
     async move { client.append(requests).await }.boxed()
 }
 
+/// `replies`, which fail if none comes for a whole [`REPLY_TIMEOUT`] in which one is `owed`.
+fn unless_stalled<T>(
+    replies: impl Stream<Item = Result<T, Status>> + Unpin,
+    owed: Arc<AtomicU64>,
+) -> impl Stream<Item = Result<T, Status>> {
+    stream::unfold((replies, owed), |(mut replies, owed)| async move {
+        let reply = loop {
+            let is_owed = owed.load(Ordering::Relaxed) > 0;
+            match tokio::time::timeout(REPLY_TIMEOUT, replies.next()).await {
+                Ok(reply) => break reply?,
+                Err(_) if is_owed => break Err(Status::deadline_exceeded("it stores nothing")),
+                Err(_) => {}
+            }
+        };
+        owed.fetch_sub(1, Ordering::Relaxed);
+        Some((reply, (replies, owed)))
+    })
+}
+
 fn appended(reply: v1::PeerAppended) -> AppendResult<Types> {
     if let Some(vote) = reply.higher_vote {
         return Err(AppendError::HigherVote(vote.get()));
@@ -219,4 +245,20 @@ fn appended(reply: v1::PeerAppended) -> AppendResult<Types> {
     let samples: Vec<_> = reply.samples.into_iter().map(Like::get).collect();
     let hint = (!samples.is_empty()).then(|| ConflictHint::new(samples));
     Err(AppendError::Conflict { log_id: conflict.get(), hint })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_stream_fails_only_while_it_owes_a_reply() {
+        let owed = Arc::new(AtomicU64::new(1));
+        let replies = stream::iter([Ok(())]).chain(stream::pending());
+        let mut replies = std::pin::pin!(unless_stalled(replies, owed.clone()));
+        assert!(replies.next().await.unwrap().is_ok());
+        assert!(tokio::time::timeout(REPLY_TIMEOUT * 5, replies.next()).await.is_err());
+        owed.fetch_add(1, Ordering::Relaxed);
+        assert!(replies.next().await.unwrap().is_err());
+    }
 }

@@ -72,6 +72,7 @@ impl Peer for Service {
         let (raft, floor) = (self.raft(&request)?, self.0.network.floor.clone());
         let mut progress = self.0.log.progress();
         progress.borrow().full.as_ref().map_or(Ok(()), |full| Err(stopped(full)))?;
+        self.0.transfers.setback().map_or(Ok(()), |cause| Err(stopped(cause)))?;
         // A request that is broken or damaged ends the stream, and the leader sends it again.
         let requests = request.into_inner().scan((), move |(), request| {
             ready(request.ok().and_then(|request| {
@@ -130,8 +131,7 @@ impl Peer for Service {
     }
 
     async fn offer_snapshot(&self, request: Request<v1::PeerEmpty>) -> Reply<v1::PeerSnapshot> {
-        self.raft(&request)?;
-        self.0.offer_snapshot().await.map(Response::new)
+        self.0.offer_snapshot(self.raft(&request)?).await.map(Response::new)
     }
 
     async fn read_snapshot(

@@ -3,7 +3,11 @@
 //! Each change of role stops the old node and makes a new one. So no lease, timer, session or
 //! unconfirmed request outlives the tenure that it began in, and the engine need not know of roles.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    thread::{self, JoinHandle},
+    time::Instant,
+};
 
 use apogee_storage::{Disk, LogIndex, Opened, Options, Receiver, Store, StoreError, Timestamp};
 use parking_lot::{Mutex, RwLock};
@@ -42,6 +46,8 @@ pub struct Stage {
     /// Held while one node gives way to the next. `None` once the store is closed.
     scene: Mutex<Option<(Basis, Checkpointer)>>,
     tenure: Mutex<Option<(LeaderId, Arc<Tenure>)>>,
+    /// Ends once every retired node has come to rest.
+    usher: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Stage {
@@ -60,7 +66,15 @@ impl Stage {
             Basis { settings, store, ledger: ledger.clone(), meters, leader: leader.subscribe() };
         let nodes = watch::Sender::new(Node::following(&basis));
         let scene = Mutex::new(Some((basis, checkpointer)));
-        Self { source, ledger, nodes, leader, scene, tenure: Mutex::default() }
+        Self {
+            source,
+            ledger,
+            nodes,
+            leader,
+            scene,
+            tenure: Mutex::default(),
+            usher: Mutex::default(),
+        }
     }
 
     /// Starts to take requests. Every entry so far is applied, and `leader` has made the last.
@@ -87,16 +101,30 @@ impl Stage {
     }
 
     fn succeed(&self, next: Arc<Node>) {
-        self.nodes.send_replace(next).retire();
+        self.retire(self.nodes.send_replace(next));
+    }
+
+    /// A cleaner may be waiting for the disk, and the thread that answers heartbeats must not.
+    fn retire(&self, node: Arc<Node>) {
+        node.retire();
+        let mut usher = self.usher.lock();
+        let earlier = usher.take();
+        *usher = Some(thread::spawn(move || {
+            node.await_rest();
+            drop(node);
+            earlier.map(JoinHandle::join);
+        }));
     }
 
     /// Applies committed entries. `publish` makes their messages readable in the same moment.
     pub fn apply(&self, entries: &[Entry], publish: impl FnOnce()) -> Result<(), String> {
         let mut touched = Touched::default();
-        let mut ledger = self.ledger.write();
+        let (mut scene, mut ledger) = (self.scene.lock(), self.ledger.write());
         publish();
         for entry in entries {
             ledger.apply(&entry.stored, &mut touched).map_err(|mismatch| {
+                // A checkpoint would pass these entries off as applied, at every later start.
+                scene.iter_mut().for_each(|(_, checkpointer)| checkpointer.bar());
                 format!(
                     "entry {} does not follow from this node's state, as {mismatch}; \
                      run the leader's version of Apogee here",
@@ -104,7 +132,7 @@ impl Stage {
                 )
             })?;
         }
-        drop(ledger);
+        drop((ledger, scene));
         if let Some((leader, tenure)) = &*self.tenure.lock() {
             let own = entries.iter().filter(|entry| entry.is_proposal_of(leader));
             tenure.applied(own.count() as u64, touched);
@@ -127,7 +155,10 @@ impl Stage {
     pub fn close(&self) -> Option<Basis> {
         self.follow();
         let (basis, checkpointer) = self.scene.lock().take()?;
-        self.nodes.borrow().retire();
+        let last = self.nodes.borrow().clone();
+        self.retire(last);
+        let usher = self.usher.lock().take();
+        usher.map(JoinHandle::join);
         checkpointer.close();
         Some(basis)
     }

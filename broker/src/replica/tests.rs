@@ -1,14 +1,19 @@
-//! openraft's own suites, against the real log and ledger on a disk in memory.
+//! openraft's own suites, against the real log and ledger on a disk in memory, and what
+//! only such a disk can show.
 //!
 //! The suites skip indexes and apply entries that were never logged, which Raft never does and a
 //! commit log cannot hold. So the two wrappers fill gaps with blank entries, and the machine gets a
 //! log of its own, to which each entry is appended before it is applied.
 
-use std::{io, sync::Arc};
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use apogee_proto::v1;
-use apogee_storage::{FaultyDisk, Options, Purpose, Receiver, Seat, Timestamp};
-use futures_util::{Stream, TryStreamExt as _, stream};
+use apogee_storage::{FaultyDisk, Options, Payload, Purpose, Receiver, Seat, Timestamp};
+use futures_util::{Stream, StreamExt as _, TryStreamExt as _, stream};
 use openraft::{
     LogIdOptionExt as _, LogState, RaftSnapshotBuilder, StorageError,
     entry::RaftEntry as _,
@@ -31,8 +36,12 @@ use super::{
 use crate::engine::{Ledger, Sequencer, Settings, members::Member};
 
 async fn machine() -> Machine {
+    machine_on(FaultyDisk::new()).await
+}
+
+async fn machine_on(disk: FaultyDisk) -> Machine {
     let options = Options { segment_bytes: 64 << 10, ..Options::default() };
-    let source = Source { disk: Arc::new(FaultyDisk::new()), options };
+    let source = Source { disk: Arc::new(disk), options };
     let (opened, ledger) = source.open().unwrap();
     let stage =
         Stage::new(source, opened.store.clone(), ledger, Settings::default(), Arc::default());
@@ -210,4 +219,42 @@ async fn the_log_and_the_ledger_pass_openrafts_storage_suite() {
 #[tokio::test]
 async fn the_ledger_passes_openrafts_application_suite() {
     ApplicationSuite::test_all(&Stores).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_entry_that_cannot_be_applied_is_left_for_the_version_that_can() {
+    let mut machine = machine().await;
+    let mut entries = Stores.entries();
+    let id = LogId::new(LeaderId { term: 1, node_id: 7 }, entries.len() as u64);
+    let payload = Payload::Control([0xff].as_slice().into());
+    entries.push(Entry::new_normal(id, Proposal { time: Timestamp(1), payload }));
+    machine.log.blocking_append(entries.clone()).await.unwrap();
+    let applied = machine.apply(stream::iter(entries).map(|entry| Ok((entry, None)))).await;
+    assert!(applied.is_err());
+    machine.stage.close();
+    machine.log.run(Chore::Close).await.unwrap();
+
+    let (opened, _) = machine.stage.source.open().unwrap();
+    assert_eq!(opened.unpublished.entries().last().map(|last| last.id.index.0), Some(id.index));
+}
+
+#[tokio::test]
+async fn a_change_of_role_does_not_wait_for_a_cleaner_that_waits_for_the_disk() {
+    let disk = FaultyDisk::new();
+    let Machine { log, stage, .. } = machine_on(disk.clone()).await;
+    // This holds the manifest, with which each cleaner begins.
+    let (stall, store) = (disk.stall_syncs(), log.store());
+    std::thread::spawn(move || store.save_seat(Seat::default()));
+    stall.wait_for_sync();
+    let changes = tokio::task::spawn_blocking(move || {
+        for term in 1..50 {
+            stage.lead(LeaderId { term, node_id: 7 }, Instant::now());
+            std::thread::sleep(Duration::from_millis(1));
+            stage.follow();
+        }
+        stage
+    });
+    let stage = tokio::time::timeout(Duration::from_secs(30), changes).await;
+    drop(stall);
+    stage.unwrap().unwrap().close();
 }

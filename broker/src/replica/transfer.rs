@@ -15,7 +15,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt as _, stream};
 use prost::Message as _;
 use tokio::{sync::Mutex, task::JoinHandle};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{
     Replica,
@@ -32,11 +32,15 @@ const CHUNKS_IN_FLIGHT: usize = 4;
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 /// An offer that nobody reads for this long is dropped, and with it its hold on the log.
 const OFFER_PATIENCE: Duration = Duration::from_secs(10);
+/// After a disk has failed a transfer, this node answers no leader for longer than an offer lasts.
+/// Otherwise the whole set would keep its log for a member that may never catch up.
+const SETBACK_REST: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Default)]
 pub struct Transfers {
     offer: Mutex<Option<Offer>>,
     fetch: Mutex<Option<JoinHandle<Result<Snapshot, Status>>>>,
+    setback: parking_lot::Mutex<Option<(Instant, String)>>,
 }
 
 #[derive(Debug)]
@@ -53,6 +57,12 @@ impl Transfers {
         offer.take_if(|offer| offer.used.elapsed() > OFFER_PATIENCE);
         offer.is_some()
     }
+
+    /// Why this node rests from fetching, if it does.
+    pub fn setback(&self) -> Option<String> {
+        let setback = self.setback.lock().clone();
+        setback.filter(|(at, _)| at.elapsed() < SETBACK_REST).map(|(_, cause)| cause)
+    }
 }
 
 async fn blocking<T: Send + 'static>(
@@ -64,8 +74,11 @@ async fn blocking<T: Send + 'static>(
 }
 
 impl Replica {
-    pub(super) async fn offer_snapshot(&self) -> Result<v1::PeerSnapshot, Status> {
+    pub(super) async fn offer_snapshot(&self, raft: &Raft) -> Result<v1::PeerSnapshot, Status> {
         let mut offer = self.transfers.offer.lock().await;
+        // A follower takes none that ends before Raft's own, and by asking would keep it for ever.
+        let needed = Self::metrics(raft).snapshot;
+        offer.take_if(|offer| offer.description.last.map(Like::<LogId>::get) < needed);
         let members = || self.stage.ledger.read().members().cloned();
         while offer.is_none() {
             let (store, before) = (self.log.store(), members());
@@ -112,6 +125,7 @@ impl Replica {
         if own_vote > Some(vote) || self.log.published() >= needed {
             return Ok(own_vote);
         }
+        self.transfers.setback().map_or(Ok(()), |cause| Err(Status::unavailable(cause)))?;
         let mut fetch = self.transfers.fetch.lock().await;
         if fetch.is_none() {
             tracing::info!("this node is behind the log of {leader}, and fetches a snapshot");
@@ -123,6 +137,14 @@ impl Replica {
         *fetch = None;
         let snapshot = ended.map_err(|_| Status::cancelled("stopping"))?.inspect_err(|status| {
             tracing::warn!("the snapshot is held up: {}", link::explain(&leader, status));
+            if status.code() == Code::DataLoss {
+                let cause = format!(
+                    "it cannot take the snapshot that it needs ({}); if its disk has no room for \
+                     a second store, start it on an empty folder and replace it",
+                    status.message()
+                );
+                *self.transfers.setback.lock() = Some((Instant::now(), cause));
+            }
         })?;
 
         // It may have come from an earlier or a later leader than the one that asks now.

@@ -2,6 +2,7 @@
 
 use std::{sync::atomic::Ordering, time::Duration};
 
+use apogee_storage::Room;
 use openraft::{ChangeMembers, LogIdOptionExt as _, RaftMetrics};
 use tokio::time::{Instant, sleep};
 
@@ -40,11 +41,11 @@ impl Replica {
         let floor = self.network.floor.load(Ordering::Relaxed).max(metrics.purged.next_index());
         let least_bytes = self.stage.source.options.segment_bytes * HELD_SEGMENTS_MIN;
         let held_bytes_max = least_bytes.max(store.usage().log_bytes / 4);
-        let is_short = store.room().shortfall_bytes() > 0;
+        let is_pressed = is_pressed(store.room());
         let needs = metrics.membership_config.nodes().filter_map(|(&voter, _)| {
             // Of a member that this leader has never heard, the last one knew this much.
             let needed = matched_entries(metrics, voter).max(floor);
-            let is_worth_it = !is_short && store.bytes_from(needed) <= held_bytes_max;
+            let is_worth_it = !is_pressed && store.bytes_from(needed) <= held_bytes_max;
             (is_worth_it || self.answers(metrics, voter)).then_some(needed)
         });
         if let Some(needed) = needs.min().filter(|_| !self.transfers.is_offering()) {
@@ -114,5 +115,26 @@ impl Replica {
             );
             _ = self.hand_over_to(successor).await;
         }
+    }
+}
+
+/// Whether room is so scarce that no log is kept for a member that is down.
+///
+/// A busy broker is short of room again and again, as that is what deletes its finished messages.
+/// Letting go then would cost each restart a snapshot, for which such a disk has no room.
+fn is_pressed(room: Room) -> bool {
+    room.shortfall_bytes() > room.spare_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_log_is_kept_for_an_absent_member_on_a_short_disk_but_not_on_one_that_is_nearly_full() {
+        let room =
+            |free_bytes| Room { free_bytes, stored_bytes: 800 - free_bytes, reserve_bytes: 20 };
+        assert!(room(110).shortfall_bytes() > 0 && !is_pressed(room(110)));
+        assert!(is_pressed(room(60)) && is_pressed(room(0)));
     }
 }

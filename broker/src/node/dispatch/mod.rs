@@ -264,7 +264,7 @@ impl Dispatch {
             Ok((call(&mut state.dispatcher, now), state.gathering_until))
         })?;
         tokio::time::sleep_until(until.into()).await;
-        self.with_logged(|_, _| result)
+        self.with_logged(|_, _| result).map_err(Error::midway)
     }
 
     fn with_state<T>(&self, call: impl FnOnce(&mut State, Now) -> Result<T>) -> Result<T> {
