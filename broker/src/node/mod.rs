@@ -111,7 +111,9 @@ impl Node {
     pub fn describe(&self) -> v1::DescribeResponse {
         let node = self.log.store.seat().map_or(0, |seat| seat.node);
         let ledger = self.log.ledger.read();
-        let members = ledger.members().into_iter().flat_map(|it| it.membership.members.values());
+        // A restored backup remembers its original's set, where its own clients must never go.
+        let members = ledger.members().filter(|_| node != 0);
+        let members = members.into_iter().flat_map(|it| it.membership.members.values());
         v1::DescribeResponse {
             node,
             nodes: members.map(|member| member.address.clone()).collect(),
