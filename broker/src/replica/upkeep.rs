@@ -30,7 +30,7 @@ impl Replica {
             if metrics.state.is_leader() {
                 self.raise_floor(&metrics);
                 self.promote_learner(&metrics).await;
-                self.yield_if_stalled(&metrics, &mut stalled).await;
+                self.yield_if_stalled(raft, &metrics, &mut stalled).await;
             }
             self.purge(raft, &metrics).await.map_err(|fatal| fatal.to_string())?;
         }
@@ -96,6 +96,7 @@ impl Replica {
 
     async fn yield_if_stalled(
         &self,
+        raft: &Raft,
         metrics: &RaftMetrics<Types>,
         stalled: &mut Option<(u64, Instant)>,
     ) {
@@ -113,7 +114,12 @@ impl Replica {
             tracing::warn!(
                 "this node's disk is full or takes no writes, so it hands over the lead"
             );
-            _ = self.hand_over_to(successor).await;
+            // A tenure begins with a write, so there may be none to end.
+            if self.orders.lock().is_some() {
+                _ = self.hand_over_to(successor).await;
+            } else {
+                _ = raft.trigger().transfer_leader(successor).await;
+            }
         }
     }
 }
