@@ -146,3 +146,37 @@ async fn a_leader_whose_disk_fills_leaves_the_lead_to_a_node_with_room() {
     traffic.verify(&set).await;
     assert_holds(&set, "t", 3).await;
 }
+
+#[tokio::test]
+async fn a_node_with_no_room_for_its_snapshot_says_so_and_keeps_no_other_from_cleaning() {
+    let (disk, mut set) = start_with_small_disk().await;
+    let client = set.client(1).await;
+    let settings = Some(TopicSettings { max_age_ms: Some(1), ..Default::default() });
+    let brief = PutTopicRequest { name: "brief".into(), settings };
+    _ = set.ask(async |api| answer(api.admin().create_topic(brief.clone()).await)).await;
+    let has_freed = async |set: &Set, mebibytes: u64| {
+        eventually("the log is cleaned", async || {
+            set.lead(1).await;
+            let status = answer(set.api(1).admin().get_status(GetStatusRequest {}).await);
+            status.is_ok_and(|status| status.disk.unwrap().freed_bytes > mebibytes << 20)
+        })
+        .await;
+    };
+    set.kill(3);
+    send(&client, "kept", 0..3).await;
+    // Up to five segments are kept for the node that is down.
+    send(&client, "brief", 0..8).await;
+    has_freed(&set, 1).await;
+
+    disk.fill();
+    set.up(3);
+    set.await_log(3, "the snapshot is held up").await;
+    send(&client, "brief", 8..16).await;
+    has_freed(&set, 9).await;
+    eventually("the status names the remedy", async || {
+        set.status(1).await.nodes[2].problem.contains("replace it")
+    })
+    .await;
+    disk.free();
+    assert_holds(&set, "kept", 3).await;
+}

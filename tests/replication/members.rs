@@ -195,3 +195,26 @@ async fn a_lone_broker_with_data_grows_into_a_set_one_node_at_a_time() {
     traffic.verify(&set).await;
     assert_grown(set, 1).await;
 }
+
+#[tokio::test]
+async fn a_restored_backup_neither_passes_for_its_node_nor_sends_clients_to_the_set() {
+    let (mut set, backup) = (Set::start(&[]).await, tempfile::tempdir().unwrap());
+    let backup = backup.path().to_str().unwrap();
+    set.lead(2).await;
+    insist(&set, 2, &format!("store backup {backup}")).await.succeeds();
+    set.wipe(2);
+
+    let mut copy = Broker::start();
+    copy.kill();
+    fs::remove_dir_all(copy.data_dir()).unwrap();
+    copy.cli(&["store", "restore", backup, copy.data_dir().to_str().unwrap()]).succeeds();
+    copy.restart();
+    let described = copy.api().broker().describe(DescribeRequest {}).await.unwrap();
+    assert_eq!(described.into_inner().nodes, [""; 0]);
+
+    set.adopt(2, copy);
+    set.up(2);
+    set.await_log(2, "holds a lone broker's data").await;
+    let add = format!("cluster add {}", set.member(2));
+    insist(&set, 1, &add).await.fails_with("start it on an empty folder");
+}
