@@ -170,3 +170,25 @@ fn the_http_port_takes_the_same_credentials_and_rights() {
         assert_eq!(users.map(|user| ask(user, line).status), statuses, "{line}");
     }
 }
+
+#[tokio::test]
+async fn a_web_page_cannot_drive_the_grpc_port() {
+    use tonic::codegen::http;
+    use tower::ServiceExt;
+
+    let broker = Broker::start();
+    let frame = bytes::Bytes::from_static(b"\0\0\0\0\x08\x0a\x06orders");
+    broker.cli(&["topic", "add", "orders"]).succeeds();
+    // A page can send no other type, or none, without a leave that is never given.
+    for (kind, topics) in [(Some("text/plain"), 1), (None, 1), (Some("application/grpc+proto"), 0)]
+    {
+        let mut request = http::Request::post("/apogee.v1.Admin/DeleteTopic");
+        if let Some(kind) = kind {
+            request = request.header("content-type", kind);
+        }
+        let body = tonic::body::Body::new(http_body_util::Full::new(frame.clone()));
+        broker.channel().await.oneshot(request.body(body).unwrap()).await.unwrap();
+        let listed = broker.cli(&["topic", "ls", "--names"]).succeeds();
+        assert_eq!(listed.lines().len(), topics, "{kind:?}");
+    }
+}

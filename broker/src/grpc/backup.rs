@@ -20,11 +20,11 @@ pub fn serve(caller: Caller, requests: Streaming<BackupRequest>) -> Outgoing<Bac
     let (outbox, responses) = mpsc::channel(1);
     tokio::spawn(async move {
         let ended = tokio::select! {
-                    ended = answer(&caller, requests, &outbox) => ended,
-                    error = caller.ended() => Err(error.into()),
-        error = caller.revoked(Need::Admin) => Err(error.into()),
-                    () = outbox.closed() => Ok(()),
-                };
+            ended = answer(&caller, requests, &outbox) => ended,
+            error = caller.ended() => Err(error.into()),
+            error = caller.revoked(Need::Admin) => Err(error.into()),
+            () = outbox.closed() => Ok(()),
+        };
         drop(caller);
         if let Err(status) = ended {
             outbox.send(Err(status)).await.ok();

@@ -23,7 +23,7 @@ use tonic::{
     Code, Request, Response, Status,
     body::Body,
     codegen::http,
-    service::{Routes, interceptor::InterceptedService},
+    service::{InterceptorLayer, Routes, interceptor::InterceptedService},
     transport::Server,
 };
 
@@ -93,6 +93,7 @@ pub async fn serve(gates: Gates, listener: Listener) -> Result<(), tonic::transp
         .max_concurrent_streams(STREAMS_PER_CONNECTION_MAX)
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
+        .layer(InterceptorLayer::new(refuse_pages))
         .layer(tower::util::MapResponseLayer::new(move |response: http::Response<Body>| {
             match Status::from_header_map(response.headers()) {
                 Some(status) => explain(status, request_bytes_max).into_http(),
@@ -118,6 +119,18 @@ pub async fn serve(gates: Gates, listener: Listener) -> Result<(), tonic::transp
             gates.stopping(),
         )
         .await
+}
+
+/// A browser that has accepted the console's certificate lets any site's page post to this port too,
+/// but never with gRPC's content type.
+fn refuse_pages(request: Request<()>) -> Result<Request<()>, Status> {
+    let kind = request.metadata().get("content-type");
+    if kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
+        return Ok(request);
+    }
+    let cause =
+        "this port takes only gRPC; send `content-type: application/grpc`, or use the HTTP port";
+    Err(engine::Error::InvalidArgument(cause.into()).into())
 }
 
 fn signed_in<S>(gate: &Gate, service: S) -> InterceptedService<S, SigningIn> {

@@ -32,6 +32,7 @@ async fn raw(mut channel: Channel, method: &str, pieces: &[&[u8]], stall: bool) 
     pieces.iter().for_each(|piece| sender.send(Bytes::copy_from_slice(piece)).unwrap());
     let _open = stall.then_some(sender);
     let request = http::Request::post(format!("/apache.rocketmq.v2.MessagingService/{method}"))
+        .header("content-type", "application/grpc")
         .header("x-mq-client-id", "raw")
         .body(tonic::body::Body::new(Pieces(body)));
     poll_fn(|context| channel.poll_ready(context)).await.unwrap();
