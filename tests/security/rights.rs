@@ -109,6 +109,17 @@ fn listings_and_refusals_show_nothing_of_other_topics_and_groups() {
     assert_eq!(refusal("pay"), refusal("absent"));
 }
 
+#[test]
+fn a_refusal_for_lack_of_room_names_who_holds_it_only_to_a_monitor() {
+    let own = start(&[]);
+    own.cli("ada", "topic edit orders --quota 64KiB").succeeds();
+    let send = format!("send orders {}", "x".repeat(40_000));
+    own.cli("shop", &send).succeeds();
+    own.cli("ada", &send).fails_with("payroll");
+    let refusal = own.cli("shop", &send).stderr;
+    assert!(refusal.contains("quota is 64.0 KiB") && !refusal.contains("payroll"), "{refusal}");
+}
+
 #[tokio::test]
 async fn dead_letters_need_the_right_to_where_they_came_from() {
     let own = start(&[]);

@@ -141,7 +141,10 @@ impl Caller {
     pub async fn redrive(&self, request: v1::DeadLettersRequest) -> Result<v1::RedriveResponse> {
         self.check(Need::AdminGroup(&request.group))?;
         let topic = format!("{DEAD_LETTER_PREFIX}{}", request.group);
-        self.given(Need::Read(&topic))?.redrive(request).await
+        self.given(Need::Read(&topic))?
+            .redrive(request)
+            .await
+            .map_err(|error| self.trim_error(error))
     }
 
     pub async fn purge_dead_letters(&self, request: v1::DeadLettersRequest) -> Result<u64> {

@@ -11,7 +11,8 @@ use crate::{
 
 impl Caller {
     pub async fn send(&self, request: v1::SendRequest) -> Result<Pending<v1::SendResponse>> {
-        self.given(Need::Send(&request.topic))?.send(request, self.name()).await
+        let node = self.given(Need::Send(&request.topic))?;
+        node.send(request, self.name()).await.map_err(|error| self.trim_error(error))
     }
 
     pub async fn send_unnumbered(
@@ -19,7 +20,9 @@ impl Caller {
         request: v1::SendRequest,
         repeats: Repeats,
     ) -> Result<Pending<v1::SendResponse>> {
-        self.given(Need::Send(&request.topic))?.send_unnumbered(request, self.name(), repeats).await
+        let node = self.given(Need::Send(&request.topic))?;
+        let sent = node.send_unnumbered(request, self.name(), repeats).await;
+        sent.map_err(|error| self.trim_error(error))
     }
 
     pub async fn subscribe(&self, join: &v1::Join, address: String) -> Result<Membership> {
@@ -106,7 +109,8 @@ impl Caller {
         let caller = self.clone();
         let may_decide =
             move |ledger: &Ledger, topic, sender: &str| caller.may_decide(ledger, topic, sender);
-        self.given(Need::Entry)?.decide(request, may_decide).await
+        let decided = self.given(Need::Entry)?.decide(request, may_decide).await;
+        decided.map_err(|error| self.trim_error(error))
     }
 
     pub fn checker(&self, producer_group: String) -> Result<Checker> {

@@ -147,6 +147,16 @@ impl Caller {
         self.check(need).map(|()| self.node())
     }
 
+    /// A refusal for lack of room names whichever topic and group hold it, which takes `Monitor`.
+    fn trim_error(&self, mut error: Error) -> Error {
+        if let Error::DiskFull { holder, .. } | Error::OverQuota { remedy: holder, .. } = &mut error
+            && !self.allows(Need::Monitor)
+        {
+            *holder = "ask an operator to make room".into();
+        }
+        error
+    }
+
     /// Runs `work`, which may wait long, while this client has what it needs.
     async fn while_allowed<T>(
         &self,

@@ -136,7 +136,8 @@ impl Caller {
         mark: (String, String),
     ) -> Result<()> {
         let node = self.given(Need::Member(&request.group))?;
-        node.send_back(self.message_numbered(number).await?, request, mark).await
+        let sent = node.send_back(self.message_numbered(number).await?, request, mark).await;
+        sent.map_err(|error| self.trim_error(error))
     }
 
     pub fn is_last_copy(&self, request: &SendBack, nth: u32) -> Result<bool> {
@@ -144,6 +145,7 @@ impl Caller {
     }
 
     pub async fn bury_copy(&self, batch: Bytes, request: &SendBack) -> Result<v1::Placement> {
-        self.given(Need::Member(&request.group))?.bury_copy(batch, request).await
+        let buried = self.given(Need::Member(&request.group))?.bury_copy(batch, request).await;
+        buried.map_err(|error| self.trim_error(error))
     }
 }
