@@ -75,10 +75,14 @@ fn a_topic_with_other_queues_gets_each_key_where_its_later_sends_go() {
     broker.run("topic add wide --queues 7");
     (0..5).for_each(|key| drop(broker.run(&format!("send narrow a --order-key {key}"))));
     broker.feed("topic import wide", broker.run("topic export narrow").stdout).succeeds();
-    for line in exported(&broker, "wide") {
-        let sent = broker
-            .json(&format!("send wide b --order-key {}", line["order_key"].as_str().unwrap()));
-        assert_eq!(sent["queue"], line["queue"]);
+    // These lines do not say over how many queues their keys were hashed.
+    broker.feed("topic import new", broker.run("consume wide --count 5 --json").stdout).succeeds();
+    for topic in ["wide", "new"] {
+        for line in exported(&broker, topic) {
+            let key = line["order_key"].as_str().unwrap();
+            let sent = broker.json(&format!("send {topic} b --order-key {key}"));
+            assert_eq!(sent["queue"], line["queue"], "{topic}");
+        }
     }
 }
 

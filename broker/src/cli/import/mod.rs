@@ -172,15 +172,15 @@ impl Importer {
         Ok(())
     }
 
-    /// A message keeps its queue, unless later sends with its order key would go to another.
+    /// A message keeps its queue, unless later sends with its order key might go to another.
     fn choose_queue(&mut self, line: &Line) -> Result<Option<u32>> {
         let topic = match self.topic.take() {
             Some(topic) => topic,
             None => self.find_or_create(line.order_queues)?,
         };
         let topic = self.topic.insert(topic);
-        let is_rehashed = !line.message.order_key.is_empty()
-            && line.order_queues.is_some_and(|queues| queues != topic.order_queues);
+        let is_rehashed =
+            !line.message.order_key.is_empty() && line.order_queues != Some(topic.order_queues);
         let Some(queue) = line.queue.filter(|_| !is_rehashed) else { return Ok(None) };
         let (queues, needed) =
             (topic.settings.unwrap_or_default().queues(), queue.saturating_add(1));
