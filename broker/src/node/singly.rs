@@ -106,15 +106,6 @@ impl Node {
         if !dispatch.with(|dispatcher, _| dispatcher.holds(ticket))? {
             Box::pin(dispatch.catch_up()).await?;
             Box::pin(dispatch.prepare_for(&[answer(ticket, Outcome::Ack, None)])).await?;
-            let Ticket { lease, queue, offset, .. } = ticket;
-            let ack = v1::Answer {
-                lease: lease.0,
-                queue: queue.0,
-                offset,
-                count: 1,
-                ..Default::default()
-            };
-            Box::pin(dispatch.prepare_for(&[ack])).await?;
         }
         let settle = |dispatcher: &mut Dispatcher, now| {
             let tenure = dispatcher.tenure(ticket)?;

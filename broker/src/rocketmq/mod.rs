@@ -105,12 +105,12 @@ async fn answer(front: &Arc<Front>, request: http::Request<Body>) -> Answer<Repl
     if method == "Telemetry" {
         return telemetry::open(Call::new(front, head)?, frames);
     }
-    if !matches!(method, "QueryRoute" | "QueryAssignment" | "Heartbeat" | "NotifyClientTermination")
-    {
-        front.gate.check_leads()?;
-    }
+    let leads = match method {
+        "QueryRoute" | "QueryAssignment" | "Heartbeat" | "NotifyClientTermination" => Ok(()),
+        _ => front.gate.check_leads().map_err(Refusal::from),
+    };
     let uri = head.uri.clone();
-    let call = match Call::new(front, head) {
+    let call = match leads.and_then(|()| Call::new(front, head)) {
         // A stranger's send is not read.
         Err(refusal) if is_send => return Err(refusal),
         call => call,

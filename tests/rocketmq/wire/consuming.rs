@@ -331,3 +331,13 @@ async fn a_higher_priority_goes_first() {
         assert_eq!((bodies(&one), system(&one[0]).priority), (vec![body], Some(priority)));
     }
 }
+
+/// Several SDKs replace their handle with the answer's, whatever its status.
+#[tokio::test]
+async fn a_node_that_does_not_lead_hands_the_receipt_back() {
+    let host = crate::harness::own_loopback();
+    let peers = format!("1={host}:7001,2={host}:7002,3={host}:7003");
+    let broker = Broker::start_with(&["--node", "1", "--peers", &peers]);
+    let held = message("a", |own| own.receipt_handle = Some("handle".into()));
+    assert_eq!(Sdk::new(&broker, "first").await.change(&held, 30).await, Code::InternalServerError);
+}
