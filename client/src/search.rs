@@ -124,10 +124,15 @@ impl Addresses {
         let cause = error.cause();
         // Only the text of rustls's error survives the transport.
         if cause.contains("peer certificate") {
-            return Error::Tls(format!(
-                "the broker at {addresses} is not trusted ({cause}); give the CA that signed its \
-                 certificate, and connect by a name that the certificate holds"
-            ));
+            let remedy = match cause.contains("CaUsedAsEndEntity") {
+                true => "its certificate is marked as a CA's, so make it one with CA:FALSE",
+                false => {
+                    "give the CA that signed its certificate, and connect by a name that the \
+                 certificate holds"
+                }
+            };
+            let cause = format!("the broker at {addresses} is not trusted ({cause}); {remedy}");
+            return Error::Tls(cause);
         }
         Error::Unreachable { addresses, cause }
     }

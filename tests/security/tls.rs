@@ -81,6 +81,26 @@ fn without_a_certificate_the_broker_makes_one_that_only_a_client_that_does_not_v
 }
 
 #[test]
+fn a_self_signed_certificate_is_its_own_ca_unless_it_is_marked_as_one() {
+    let mut own = Certified::start(&[]);
+    let host = own.broker.address().split(':').next().unwrap().to_owned();
+    for is_ca in [IsCa::ExplicitNoCa, IsCa::Ca(BasicConstraints::Unconstrained)] {
+        let mut params = CertificateParams::new([host.clone()]).unwrap();
+        params.is_ca = is_ca;
+        let (key, [cert_file, key_file]) =
+            (KeyPair::generate().unwrap(), ["cert", "key"].map(|name| own.file(name)));
+        fs::write(&cert_file, params.self_signed(&key).unwrap().pem()).unwrap();
+        fs::write(&key_file, key.serialize_pem()).unwrap();
+        own.broker.restart_with(&["--tls-cert", &cert_file, "--tls-key", &key_file]);
+        let listed = own.cli("cert", &["topic", "ls"]);
+        match params.is_ca {
+            IsCa::Ca(_) => listed.fails_with("CA:FALSE"),
+            _ => listed.succeeds(),
+        };
+    }
+}
+
+#[test]
 fn every_port_takes_tls_and_plaintext_and_carries_large_messages_whole() {
     let own = Certified::start(&[]);
     let body = "x".repeat(100_000);
