@@ -48,7 +48,14 @@ impl Names {
         settlement: Settlement,
     ) -> Answer<Option<Pending<Tenure>>> {
         let name = SubscriptionName { group: &self.group, topic: &self.topic, member: "" };
-        match call.caller.settle_one(name, receipt.generation, receipt.ticket, settlement).await {
+        let settled =
+            call.caller.settle_one(name, receipt.generation, receipt.ticket, settlement).await;
+        if receipt.pushed
+            && let Ok(client) = call.client()
+        {
+            client.pacing.answered();
+        }
+        match settled {
             Ok(pending) => Ok(Some(pending)),
             Err(Error::LeaseLost | Error::Moved) => Ok(None),
             Err(Error::NoTopic(_) | Error::NoGroup(_) | Error::NoSubscription { .. }) => Ok(None),

@@ -22,6 +22,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{
     call::Call,
+    pacing::Pacing,
     status::{self, Answer},
     wire::Reply,
 };
@@ -53,6 +54,7 @@ impl ClientKey {
 pub struct Client {
     user: String,
     pub attendee: Attendee,
+    pub pacing: Pacing,
     /// Whether it handles each batch in order. SDKs keep what their first settings said.
     pub fifo: OnceLock<bool>,
     /// Signalled by its route queries.
@@ -120,6 +122,7 @@ impl Clients {
         let client = clients.entry(key).or_insert_with(|| {
             let (attendee, fifo, routed, streams) = Default::default();
             Arc::new(Client {
+                pacing: Pacing::default(),
                 user: user.into(),
                 attendee,
                 fifo,

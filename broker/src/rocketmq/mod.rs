@@ -11,6 +11,7 @@ mod clients;
 mod handles;
 mod inbound;
 mod outbound;
+mod pacing;
 mod receive;
 mod routes;
 mod send;

@@ -45,7 +45,7 @@ pub(super) async fn receive(call: &Call, request: ReceiveMessageRequest) -> Answ
     } else {
         invisible(request.invisible_duration, INVISIBLE_MIN)?
     };
-    let wait_ms = wait(call, request.long_polling_timeout)?.as_millis() as u64;
+    let wait = wait(call, request.long_polling_timeout)?;
     let (caller, client) = (&call.caller, call.client()?);
     caller.check_consumable(&group, &topic)?;
 
@@ -72,9 +72,15 @@ pub(super) async fn receive(call: &Call, request: ReceiveMessageRequest) -> Answ
     let (generation, deliveries) = if pushed {
         let attempt = request.attempt_id.filter(|id| !id.is_empty());
         let attempt = attempt.map(|id| xxhash_rust::xxh3::xxh3_64(id.as_bytes()));
-        caller.receive_attended(join, address, wait_ms, packing, &client.attendee, attempt).await?
+        let wait_ms = client.pacing.room(wait).await.as_millis() as u64;
+        let (generation, deliveries) = caller
+            .receive_attended(join, address, wait_ms, packing, &client.attendee, attempt)
+            .await?;
+        let runs = deliveries.iter().flat_map(|delivery| &delivery.runs);
+        client.pacing.sent(runs.map(|run| run.count as usize).sum());
+        (generation, deliveries)
     } else {
-        caller.receive_packed(&join, address, wait_ms, packing).await?
+        caller.receive_packed(&join, address, wait.as_millis() as u64, packing).await?
     };
     if deliveries.is_empty() {
         return Err(Refusal::new(Code::MessageNotFound, "no new message"));
