@@ -208,9 +208,16 @@ pub fn own_loopback() -> Ipv4Addr {
     Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255))
 }
 
-/// The binary under test, cut off from any broker that the developer's shell names.
+/// A number from the environment, which makes a rig run longer or otherwise.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().expect(name))
+}
+
+/// The binary under test, cut off from any broker that the developer's shell names. `TEST_BINARY`
+/// names another than the one built with the tests.
 pub fn apogee(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_apogee"));
+    let built = || env!("CARGO_BIN_EXE_apogee").into();
+    let mut command = Command::new(std::env::var_os("TEST_BINARY").unwrap_or_else(built));
     command.args(arguments);
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"APOGEE_") {

@@ -13,7 +13,7 @@ use super::{
     traffic::Traffic,
 };
 use crate::{
-    harness::eventually,
+    harness::{eventually, setting},
     load::Load,
     wire::{Api, DescribeRequest},
 };
@@ -36,10 +36,6 @@ use Fault::*;
 
 const FAULTS: [Fault; 10] =
     [Kill, Stop, Pause, Isolate, Deafen, Firewall, Split, HandOver, KillAll, Wipe];
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
 
 /// Mending does not wait for the node to catch up, so the next fault may strike while it does.
 async fn strike(set: &mut Set, traffic: &mut Traffic, fault: Fault, node: u64) {

@@ -3,4 +3,4 @@
 pub mod java;
 mod mqadmin;
 mod sdks;
-mod wire;
+pub mod wire;

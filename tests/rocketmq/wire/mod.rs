@@ -19,8 +19,8 @@ use crate::{
     remoting_wire::Socket,
 };
 
-const TOPIC: &str = "orders";
-const GROUP: &str = "g";
+pub const TOPIC: &str = "orders";
+pub const GROUP: &str = "g";
 
 /// One client of [`TOPIC`] and [`GROUP`], on a connection of its own.
 #[derive(Clone)]
@@ -35,7 +35,7 @@ pub struct Telemetry {
 }
 
 /// A broker that has [`TOPIC`], and a client of it.
-async fn start(flags: &[&str]) -> (Broker, Sdk) {
+pub async fn start(flags: &[&str]) -> (Broker, Sdk) {
     let broker = Broker::start_with(flags);
     broker.cli(&["topic", "add", TOPIC]).succeeds();
     let sdk = Sdk::new(&broker, "first").await;
@@ -43,48 +43,48 @@ async fn start(flags: &[&str]) -> (Broker, Sdk) {
 }
 
 /// Changes [`GROUP`] as `mqadmin updateSubGroup` does.
-fn put_group(broker: &Broker, settings: serde_json::Value) {
+pub fn put_group(broker: &Broker, settings: serde_json::Value) {
     let settings = crate::remoting_wire::with(json!({"groupName": GROUP}), settings);
     Socket::to(broker).call(200, json!({}), settings.to_string().as_bytes()).succeeded();
 }
 
 /// Makes a topic as `mqadmin updateTopic` does.
-fn put_topic(broker: &Broker, name: &str, attributes: &str) {
+pub fn put_topic(broker: &Broker, name: &str, attributes: &str) {
     let fields =
         json!({"topic": name, "readQueueNums": 4, "writeQueueNums": 4, "attributes": attributes});
     Socket::to(broker).call(17, fields, b"").succeeded();
 }
 
-fn resource(name: &str) -> Option<Resource> {
+pub fn resource(name: &str) -> Option<Resource> {
     Some(Resource { name: name.into(), ..Default::default() })
 }
 
-fn seconds(seconds: i64) -> Option<prost_types::Duration> {
+pub fn seconds(seconds: i64) -> Option<prost_types::Duration> {
     Some(prost_types::Duration { seconds, nanos: 0 })
 }
 
-fn code(status: &Option<Status>) -> Code {
+pub fn code(status: &Option<Status>) -> Code {
     status.as_ref().unwrap().code()
 }
 
 /// A message whose id is its body.
-fn message(body: &str, edit: impl FnOnce(&mut SystemProperties)) -> Message {
+pub fn message(body: &str, edit: impl FnOnce(&mut SystemProperties)) -> Message {
     let mut system = SystemProperties { message_id: body.into(), ..Default::default() };
     edit(&mut system);
     let (topic, body) = (resource(TOPIC), body.to_owned().into());
     Message { topic, body, system_properties: Some(system), ..Default::default() }
 }
 
-fn system(message: &Message) -> &SystemProperties {
+pub fn system(message: &Message) -> &SystemProperties {
     message.system_properties.as_ref().unwrap()
 }
 
-fn bodies(messages: &[Message]) -> Vec<&str> {
+pub fn bodies(messages: &[Message]) -> Vec<&str> {
     messages.iter().map(|message| str::from_utf8(&message.body).unwrap()).collect()
 }
 
 /// A simple consumer's poll, which does not wait.
-fn poll() -> ReceiveMessageRequest {
+pub fn poll() -> ReceiveMessageRequest {
     ReceiveMessageRequest {
         group: resource(GROUP),
         message_queue: Some(MessageQueue { topic: resource(TOPIC), id: 3, ..Default::default() }),
@@ -96,18 +96,18 @@ fn poll() -> ReceiveMessageRequest {
 }
 
 /// A push consumer's poll, which does not wait.
-fn push_poll() -> ReceiveMessageRequest {
+pub fn push_poll() -> ReceiveMessageRequest {
     ReceiveMessageRequest { auto_renew: true, invisible_duration: None, ..poll() }
 }
 
-fn producing() -> PubSub {
+pub fn producing() -> PubSub {
     PubSub::Publishing(Publishing {
         topics: resource(TOPIC).into_iter().collect(),
         ..Default::default()
     })
 }
 
-fn consuming() -> PubSub {
+pub fn consuming() -> PubSub {
     PubSub::Subscription(Subscription { group: resource(GROUP), ..Default::default() })
 }
 
@@ -132,30 +132,30 @@ impl Sdk {
         request
     }
 
-    async fn route(&self, topic: &str, endpoints: Option<Endpoints>) -> QueryRouteResponse {
+    pub async fn route(&self, topic: &str, endpoints: Option<Endpoints>) -> QueryRouteResponse {
         let request = self.request(QueryRouteRequest { topic: resource(topic), endpoints });
         self.calls.clone().query_route(request).await.unwrap().into_inner()
     }
 
-    async fn send_all(&self, messages: Vec<Message>) -> SendMessageResponse {
+    pub async fn send_all(&self, messages: Vec<Message>) -> SendMessageResponse {
         let request = self.request(SendMessageRequest { messages });
         self.calls.clone().send_message(request).await.unwrap().into_inner()
     }
 
-    async fn send(&self, message: Message) -> SendResultEntry {
+    pub async fn send(&self, message: Message) -> SendResultEntry {
         let mut sent = self.send_all(vec![message]).await;
         assert_eq!(code(&sent.status), Code::Ok, "{sent:?}");
         sent.entries.remove(0)
     }
 
     /// Sends each body under the message group that is its first letter.
-    async fn send_keyed(&self, bodies: &[&str]) {
+    pub async fn send_keyed(&self, bodies: &[&str]) {
         for body in bodies {
             self.send(message(body, |own| own.message_group = Some(body[..1].into()))).await;
         }
     }
 
-    async fn try_receive(&self, poll: ReceiveMessageRequest) -> (Status, Vec<Message>) {
+    pub async fn try_receive(&self, poll: ReceiveMessageRequest) -> (Status, Vec<Message>) {
         let mut frames =
             self.calls.clone().receive_message(self.request(poll)).await.unwrap().into_inner();
         let mut next = async || frames.message().await.unwrap().map(|own| own.content.unwrap());
@@ -168,7 +168,7 @@ impl Sdk {
         (status, messages)
     }
 
-    async fn receive(&self, poll: ReceiveMessageRequest) -> Vec<Message> {
+    pub async fn receive(&self, poll: ReceiveMessageRequest) -> Vec<Message> {
         let (status, messages) = self.try_receive(poll).await;
         let expected = if messages.is_empty() { Code::MessageNotFound } else { Code::Ok };
         assert_eq!(status.code(), expected, "{status:?}");
@@ -176,13 +176,13 @@ impl Sdk {
     }
 
     /// Polls until something comes.
-    async fn await_some(&self, poll: ReceiveMessageRequest) -> Vec<Message> {
+    pub async fn await_some(&self, poll: ReceiveMessageRequest) -> Vec<Message> {
         let poll = ReceiveMessageRequest { long_polling_timeout: seconds(20), ..poll };
         let some = async || Some(self.receive(poll.clone()).await).filter(|own| !own.is_empty());
         crate::harness::eventually("a delivery", some).await
     }
 
-    async fn ack_as(&self, group: &str, handle: &str) -> Code {
+    pub async fn ack_as(&self, group: &str, handle: &str) -> Code {
         let entries = vec![AckMessageEntry { receipt_handle: handle.into(), ..Default::default() }];
         let request = AckMessageRequest { group: resource(group), topic: resource(TOPIC), entries };
         let acked =
@@ -191,11 +191,11 @@ impl Sdk {
         code(&acked.status)
     }
 
-    async fn ack(&self, message: &Message) -> Code {
+    pub async fn ack(&self, message: &Message) -> Code {
         self.ack_as(GROUP, system(message).receipt_handle()).await
     }
 
-    async fn change(&self, message: &Message, invisible_seconds: i64) -> Code {
+    pub async fn change(&self, message: &Message, invisible_seconds: i64) -> Code {
         let handle = system(message).receipt_handle();
         let request = self.request(ChangeInvisibleDurationRequest {
             group: resource(GROUP),
@@ -208,7 +208,7 @@ impl Sdk {
         code(&changed.get_ref().status)
     }
 
-    async fn forward(&self, message: &Message) -> Code {
+    pub async fn forward(&self, message: &Message) -> Code {
         let request = self.request(ForwardMessageToDeadLetterQueueRequest {
             group: resource(GROUP),
             topic: resource(TOPIC),
@@ -218,7 +218,7 @@ impl Sdk {
         code(&forwarded.unwrap().get_ref().status)
     }
 
-    async fn end(&self, id: &str, resolution: TransactionResolution) -> Code {
+    pub async fn end(&self, id: &str, resolution: TransactionResolution) -> Code {
         let request = self.request(EndTransactionRequest {
             topic: resource(TOPIC),
             transaction_id: id.into(),
@@ -228,20 +228,20 @@ impl Sdk {
         code(&self.calls.clone().end_transaction(request).await.unwrap().get_ref().status)
     }
 
-    async fn terminate(&self) {
+    pub async fn terminate(&self) {
         let request = self.request(NotifyClientTerminationRequest { group: resource(GROUP) });
         let ended = self.calls.clone().notify_client_termination(request).await.unwrap();
         assert_eq!(code(&ended.get_ref().status), Code::Ok);
     }
 
-    async fn telemetry(&self) -> Telemetry {
+    pub async fn telemetry(&self) -> Telemetry {
         let (up, commands) = mpsc::unbounded_channel();
         let request = self.request(UnboundedReceiverStream::new(commands));
         Telemetry { up, down: self.calls.clone().telemetry(request).await.unwrap().into_inner() }
     }
 
     /// Opens a stream and states its settings. Returns the broker's.
-    async fn introduce(&self, role: PubSub) -> (Telemetry, Settings) {
+    pub async fn introduce(&self, role: PubSub) -> (Telemetry, Settings) {
         let mut telemetry = self.telemetry().await;
         telemetry.state(Settings { pub_sub: Some(role), ..Default::default() });
         let answer = telemetry.next().await;
@@ -252,16 +252,16 @@ impl Sdk {
 }
 
 impl Telemetry {
-    fn state(&self, settings: Settings) {
+    pub fn state(&self, settings: Settings) {
         let command = Some(Command::Settings(settings));
         self.up.send(TelemetryCommand { status: None, command }).unwrap();
     }
 
-    async fn next(&mut self) -> TelemetryCommand {
+    pub async fn next(&mut self) -> TelemetryCommand {
         in_time("a Telemetry frame", self.down.message()).await.unwrap().unwrap()
     }
 
-    async fn question(&mut self) -> RecoverOrphanedTransactionCommand {
+    pub async fn question(&mut self) -> RecoverOrphanedTransactionCommand {
         match self.next().await.command {
             Some(Command::RecoverOrphanedTransactionCommand(question)) => question,
             other => panic!("{other:?}"),
