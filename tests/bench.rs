@@ -39,9 +39,50 @@ fn every_other_workload_runs_and_leaves_nothing_behind() {
         ("sql", &["sql"]),
         ("timers --backlog 5000", &["timers-fill", "timers"]),
         ("transactions", &["transactions"]),
+        ("delivery", &["delivery"]),
     ] {
         assert_eq!(results(&broker, arguments), expected);
     }
+}
+
+#[test]
+fn a_workload_under_strain_comes_with_its_baseline() {
+    let broker = Broker::start();
+    let loads = ["queues-many", "queues-bulk", "queues-drain"];
+    let expected = [loads.map(|load| format!("{load}-baseline")), loads.map(String::from)];
+    assert_eq!(results(&broker, "queues"), expected.concat());
+    let expected = ["cold-many", "cold-bulk"]
+        .map(|load| ["-baseline", "", "-reader"].map(|suffix| format!("{load}{suffix}")));
+    assert_eq!(results(&broker, "cold"), expected.concat());
+}
+
+#[test]
+fn sends_and_drains_take_any_mix_of_connections_groups_and_calls() {
+    let broker = Broker::start();
+    for arguments in [
+        "many --connections 3 --properties 4",
+        "bulk --connections 3 --properties 4 --unary",
+        "drain --connections 5 --groups 2 --properties 4",
+        "drain --connections 2 --groups 3 --unary",
+        "drain-keyed --connections 3 --keys 20 --skew",
+    ] {
+        assert_eq!(results(&broker, arguments), [arguments.split(' ').next().unwrap()]);
+    }
+    broker.cli(&["bench", "tag", "--unary"]).fails_with("take --unary");
+}
+
+#[test]
+fn the_floor_is_a_sync_plus_a_round_trip_and_leaves_no_file() {
+    let (broker, folder) = (Broker::start(), tempfile::tempdir().unwrap());
+    let command = ["bench", "floor", "--count=20", "--json", "--folder"];
+    let run = broker.cli(&[&command[..], &[folder.path().to_str().unwrap()]].concat()).succeeds();
+    let median_us = |name: &str| {
+        let figures = run.json_values().into_iter().find(|figures| figures["workload"] == name);
+        figures.unwrap()["median_us"].as_f64().unwrap()
+    };
+    assert!((median_us("floor") - median_us("floor-sync") - median_us("floor-trip")).abs() < 1e-6);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    broker.cli(&[&command[..], &["/no/such/folder"]].concat()).fails_with("give --folder");
 }
 
 #[test]

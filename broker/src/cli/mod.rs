@@ -120,10 +120,7 @@ impl Cli {
             Command::Dlq(verb) => connection.run(async |session| verb.run(session).await),
             Command::User(verb) => connection.run(async |session| verb.run(session).await),
             Command::Cluster(verb) => verb.run(connection),
-            Command::Bench(args) => {
-                let patience = connection.timeout;
-                connection.run(async |session| args.run(session, patience).await)
-            }
+            Command::Bench(args) => args.run(&connection),
         }
     }
 }

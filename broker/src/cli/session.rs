@@ -65,7 +65,7 @@ impl Connection {
         result
     }
 
-    fn builder(&self) -> Result<ClientBuilder> {
+    pub fn builder(&self) -> Result<ClientBuilder> {
         let mut builder = Client::builder(&self.server)
             .name(format!("apogee-cli-{}", std::process::id()))
             .timeout(self.timeout)

@@ -1,9 +1,12 @@
 //! What is sent, and the proof that it arrived.
 //!
 //! A body is its sequence number followed by random bytes that the number selects, so a receiver
-//! can check any message without remembering it. Its order key is scattered by [`key_of`].
+//! can check any message without remembering it. Its order key is scattered by [`Keys::of`].
+
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use apogee_client::proto;
 use bytes::Bytes;
 
 pub const SEQUENCE_BYTES: usize = size_of::<u64>();
@@ -14,13 +17,26 @@ const NOISE_BYTES: usize = 1 << 20;
 pub struct Bodies {
     noise: Bytes,
     size_bytes: usize,
+    properties: BTreeMap<String, String>,
 }
 
 impl Bodies {
-    pub fn new(size_bytes: usize) -> Self {
+    pub fn new(size_bytes: usize, properties: u32) -> Self {
         let mut noise = vec![0; NOISE_BYTES + size_bytes];
         fastrand::Rng::new().fill(&mut noise);
-        Self { noise: noise.into(), size_bytes }
+        let property = |nth| (format!("name-{nth}"), format!("value-{nth}"));
+        let properties = (0..properties).map(property).collect();
+        Self { noise: noise.into(), size_bytes, properties }
+    }
+
+    /// What every message has besides its body, if anything.
+    pub fn template(&self) -> Option<proto::Message> {
+        let properties = Some(&self.properties).filter(|all| !all.is_empty())?.clone();
+        Some(proto::Message { properties, ..Default::default() })
+    }
+
+    pub fn message(&self, sequence: u64) -> proto::Message {
+        proto::Message { body: self.make(sequence).into(), ..self.template().unwrap_or_default() }
     }
 
     pub fn make(&self, sequence: u64) -> Vec<u8> {
@@ -66,18 +82,33 @@ pub struct Tally {
     gaps: Vec<u32>,
 }
 
-/// The order key of a message, as if drawn at random from `keys` of them.
-pub fn key_of(sequence: u64, keys: u64) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(&sequence.to_le_bytes()) % keys
+/// How many order keys there are, and how messages fall on them.
+#[derive(Clone, Copy, Debug)]
+pub enum Keys {
+    Even(u64),
+    /// By Zipf's law: the nth key gets about an nth of what the first gets.
+    Skewed(u64),
+}
+
+impl Keys {
+    /// The key of a message, as if drawn at random.
+    pub fn of(self, sequence: u64) -> u64 {
+        let draw = xxhash_rust::xxh3::xxh3_64(&sequence.to_le_bytes());
+        match self {
+            Self::Even(keys) => draw % keys,
+            Self::Skewed(keys) => {
+                let rank = ((keys + 1) as f64).powf(draw as f64 / u64::MAX as f64);
+                (rank as u64).min(keys) - 1
+            }
+        }
+    }
 }
 
 impl Tally {
-    pub fn new(count: u64, keys: Option<u64>) -> Self {
+    pub fn new(count: u64, keys: Option<Keys>) -> Self {
         let mut latest = foldhash::HashMap::default();
-        let mut gap = |sequence, keys| {
-            latest
-                .insert(key_of(sequence, keys), sequence)
-                .map_or(0, |last| (sequence - last) as u32)
+        let mut gap = |sequence, keys: Keys| {
+            latest.insert(keys.of(sequence), sequence).map_or(0, |last| (sequence - last) as u32)
         };
         let gaps = keys.map(|keys| (0..count).map(|sequence| gap(sequence, keys)).collect());
         let seen = vec![0; count.div_ceil(64) as usize];
@@ -117,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_body_names_its_sequence_and_any_change_is_caught() {
-        let bodies = Bodies::new(100);
+        let bodies = Bodies::new(100, 0);
         for sequence in 11_390..11_400 {
             let body = bodies.make(sequence);
             assert_eq!(bodies.verified_sequence(&body).unwrap(), sequence);
@@ -128,6 +159,13 @@ mod tests {
                 assert!(bodies.verified_sequence(&changed).is_err(), "byte {at}");
             }
         }
+    }
+
+    #[test]
+    fn skewed_keys_put_a_tenth_of_the_messages_on_the_first_of_a_thousand() {
+        let keys: Vec<_> = (0..10_000).map(|sequence| Keys::Skewed(1000).of(sequence)).collect();
+        assert!((900..1100).contains(&keys.iter().filter(|&&key| key == 0).count()));
+        assert!((900..1000).contains(keys.iter().max().unwrap()));
     }
 
     #[test]
@@ -143,8 +181,8 @@ mod tests {
 
     #[test]
     fn a_tally_lets_keys_pass_each_other_but_not_themselves() {
-        let of_key = |key| (0..20).filter(move |&sequence| key_of(sequence, 2) == key);
-        let mut tally = Tally::new(20, Some(2));
+        let of_key = |key| (0..20).filter(move |&sequence| Keys::Even(2).of(sequence) == key);
+        let mut tally = Tally::new(20, Some(Keys::Even(2)));
         of_key(1).chain(of_key(0).take(1)).for_each(|sequence| tally.record(sequence).unwrap());
         assert!(tally.record(of_key(0).nth(2).unwrap()).is_err());
     }

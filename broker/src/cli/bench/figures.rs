@@ -53,6 +53,13 @@ impl Work {
     pub fn of(messages: u64) -> Self {
         Self { messages, ..Self::default() }
     }
+
+    /// Counts one confirmed send, batch or transaction.
+    pub fn confirm(&mut self, messages: u64, size_bytes: usize, latency: Duration) {
+        self.latencies.record(latency);
+        self.messages += messages;
+        self.sent_bytes += messages * size_bytes as u64;
+    }
 }
 
 #[derive(Debug)]
@@ -61,7 +68,7 @@ pub struct Figures {
     pub messages: u64,
     sent_bytes: u64,
     seconds: f64,
-    median_us: Option<f64>,
+    pub median_us: Option<f64>,
     p99_us: Option<f64>,
     max_us: Option<f64>,
     handler_ms: Option<f64>,
@@ -78,6 +85,15 @@ impl Figures {
             p99_us: work.latencies.percentile_us(99),
             max_us: work.latencies.percentile_us(100),
             handler_ms: work.handler.map(|mean| mean.as_secs_f64() * 1e3),
+        }
+    }
+
+    /// Two steps taken one after the other. Only their medians are added up.
+    pub fn sum(name: &str, first: &Self, second: &Self) -> Self {
+        Self {
+            seconds: first.seconds + second.seconds,
+            median_us: first.median_us.zip(second.median_us).map(|(a, b)| a + b),
+            ..Self::new(name, Work::of(first.messages), Duration::ZERO)
         }
     }
 

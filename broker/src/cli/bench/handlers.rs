@@ -45,7 +45,7 @@ async fn backlog(rig: &mut Rig<'_>, stuck: u64) -> Result<String> {
     let topic = rig.add_topic().await?;
     rig.add_group(&topic).await?;
     let dress = |sequence: u64, message| match sequence.checked_sub(stuck) {
-        Some(free) => with_key(message, free, rig.args.keys),
+        Some(free) => with_key(message, free, rig.args.keys()),
         None => message.order_key(STUCK_KEY),
     };
     let total = stuck + rig.load.count;
@@ -65,14 +65,14 @@ async fn work_off(rig: &mut Rig<'_>, name: &str, topic: &str, stuck: u64) -> Res
                 activity: activity.clone(),
                 done: CancellationToken::new(),
                 state: Mutex::new(State {
-                    tally: Tally::new(count, Some(rig.args.keys)),
+                    tally: Tally::new(count, Some(rig.args.keys())),
                     fault: None,
                     busy: Duration::ZERO,
                     oversleep: Duration::ZERO,
                 }),
             });
             let (shared, workers) = (handler.clone(), rig.args.workers as usize);
-            let subscription = rig.subscribe(topic, None).await?;
+            let subscription = rig.subscribe(&rig.session.client, topic, topic, None).await?;
             let pool = subscription.run(workers, move |message| shared.clone().handle(message));
             pool.until(handler.done.cancelled()).await?;
 

@@ -5,26 +5,37 @@
 
 mod bodies;
 mod cleaning;
+mod cold;
+mod delivery;
+mod draining;
 mod figures;
+mod floor;
 mod handlers;
 mod priority;
+mod queues;
 mod receiving;
 mod rig;
 mod sending;
 mod timers;
+mod unary;
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{ValueEnum, value_parser};
 
-use self::{bodies::SEQUENCE_BYTES, figures::Figures, rig::Rig};
-use super::{Session, signals, values};
+use self::{
+    bodies::{Keys, SEQUENCE_BYTES},
+    figures::Figures,
+    rig::Rig,
+};
+use super::{Connection, Session, output, signals, values};
 
 const EXAMPLES: &str = "\
 Examples:
   apogee bench
   apogee bench many --in-flight 512 --duration 10s
+  apogee bench floor --folder /var/lib/apogee
   apogee bench keyed --keys 50 --handler 2ms --json
 
 A run makes topics and groups named bench-*, and removes them. It fails if a message is missing,
@@ -39,6 +50,8 @@ const DEFAULT_SET: [Workload; 6] = {
 enum Workload {
     /// One confirmed send at a time
     Lone,
+    /// What no broker can beat in lone: a sync in --folder and a round trip on loopback
+    Floor,
     /// 128 single sends in flight
     Many,
     /// 8 batches of 1,000 in flight
@@ -49,6 +62,12 @@ enum Workload {
     Read,
     /// Take a backlog as a group and ack each message, until every ack is durable
     Drain,
+    /// From when a message is due, at a fixed --rate, until a reader has it
+    Delivery,
+    /// Single sends, batches and a drain, with one queue and then spread over --queues
+    Queues,
+    /// Many and bulk, alone and then while another client reads a backlog from the disk
+    Cold,
     /// Drain with order keys
     DrainKeyed,
     /// Send urgent messages past a backlog, then drain one with ten priorities
@@ -98,16 +117,34 @@ pub struct Args {
     /// Messages in a batch [default: 1000 or 4000, less if that passes 1 MiB]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536))]
     batch: Option<u32>,
-    /// Queues in the topic
+    /// Properties on each message
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(value_parser = value_parser!(u32).range(..=65_536))]
+    properties: u32,
+    /// Queues in the topic [default: 1; 10000 for queues]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    queues: Option<u32>,
+    /// Connections that take turns to send, or share a drain
     #[arg(long, value_name = "N", default_value_t = 1)]
-    queues: u32,
-    /// Messages that a consumer may hold unacked [default: 16384 in a drain, 4 for each worker]
+    #[arg(value_parser = value_parser!(u32).range(1..=65_536))]
+    connections: u32,
+    /// Groups that each take the whole backlog of a drain
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u32).range(1..=65_536))]
+    groups: u32,
+    /// Make a call for each send, receive and ack, in lone, many, bulk, small or a drain
+    #[arg(long)]
+    unary: bool,
+    /// Messages that a consumer may hold unacked [default: 16384 among a drain's, 4 for each worker]
     #[arg(long, value_name = "N")]
     prefetch: Option<u32>,
     /// Order keys, in the keyed workloads
     #[arg(long, value_name = "N", default_value_t = 1000)]
     #[arg(value_parser = value_parser!(u64).range(1..=10_000_000))]
     keys: u64,
+    /// Give the nth key an nth of the first key's messages
+    #[arg(long)]
+    skew: bool,
     /// Handlers that run at once, in keyed and stuck-key
     #[arg(long, value_name = "N", default_value_t = 256)]
     #[arg(value_parser = value_parser!(u32).range(1..=65_536))]
@@ -118,13 +155,19 @@ pub struct Args {
     /// The stuck key's messages [default: 1000000], or the pending timers [default: 10000000]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_MESSAGES))]
     backlog: Option<u64>,
-    /// Timers that fall due each second
+    /// Messages that fall due each second, in delivery and timers
     #[arg(long, value_name = "N", default_value_t = 10_000)]
     #[arg(value_parser = value_parser!(u64).range(1..))]
     rate: u64,
     /// The topic that fill creates
     #[arg(long, required_if_eq("workload", "fill"), value_parser = values::name())]
     topic: Option<String>,
+    /// A folder on the broker's disk, where floor writes a temporary file
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    folder: PathBuf,
+    /// Makes floor the far end of its own round trips
+    #[arg(long, hide = true)]
+    answer: bool,
     /// Print one line of JSON for each result
     #[arg(long)]
     json: bool,
@@ -147,24 +190,69 @@ struct Load {
     duration: Option<Duration>,
     in_flight: usize,
     batch: u64,
+    queues: u32,
+    connections: usize,
+}
+
+impl Load {
+    /// As in `many`, with a fifth of the messages so that it takes about as long as batches do.
+    fn singles(self) -> Self {
+        Self { count: self.count.div_ceil(5), in_flight: 128, batch: 1, ..self }
+    }
 }
 
 impl Args {
-    /// A run fails once no message has moved for `patience`.
-    pub async fn run(self, session: &Session, patience: Duration) -> Result<()> {
+    pub fn run(self, connection: &Connection) -> Result<()> {
+        self.check()?;
+        if self.workload != Some(Workload::Floor) {
+            return connection
+                .clone()
+                .run(async |session| self.load_broker(connection, session).await);
+        }
+        let load = self.load(Workload::Floor);
+        if self.answer {
+            return floor::answer(&self.folder, load);
+        }
+        let results = floor::measure(&self.folder, load)?;
+        if self.json {
+            return results.iter().try_for_each(|figures| output::line(figures.to_json()));
+        }
+        Figures::print_table(&results)
+    }
+
+    fn check(&self) -> Result<()> {
         use Workload::*;
         let sends = matches!(self.workload, Some(Lone | Many | Bulk | Small | Transactions | Fill));
         ensure!(sends || self.duration.is_none(), "only sends take --duration; give --count");
         let fills = self.workload == Some(Fill);
         ensure!(fills || self.topic.is_none(), "only fill takes --topic; the rest make their own");
+        let drains = matches!(self.workload, Some(Drain | DrainKeyed));
+        ensure!(drains || self.groups == 1, "only drain and drain-keyed take --groups");
+        let plain = drains || matches!(self.workload, None | Some(Lone | Many | Bulk | Small));
+        ensure!(
+            plain || self.connections == 1,
+            "only lone, many, bulk, small and the drains take --connections"
+        );
+        ensure!(
+            plain && self.workload.is_some() || !self.unary,
+            "only lone, many, bulk, small and the drains take --unary"
+        );
 
         let batch_bytes = u64::from(self.batch.unwrap_or(1)) * u64::from(self.size.unwrap_or(1024));
         ensure!(batch_bytes <= MAX_BATCH_BYTES, "a batch may be 256 MiB; lower --batch or --size");
+        Ok(())
+    }
 
+    async fn load_broker(&self, connection: &Connection, session: &Session) -> Result<()> {
+        let mut clients = vec![session.client.clone()];
+        for nth in 2..=self.connections {
+            let client = connection.builder()?.connect().await;
+            clients.push(client.with_context(|| format!("cannot open connection {nth}"))?);
+        }
         let stop = signals::stop_token()?;
         let mut results = Vec::new();
         for &workload in self.workload.as_ref().map_or(&DEFAULT_SET[..], std::slice::from_ref) {
-            let mut rig = Rig::new(session, &self, self.load(workload), patience);
+            let mut rig = Rig::new(connection, session, &clients, self, self.load(workload));
             let outcome = stop.run_until_cancelled(measure(&mut rig, workload)).await;
             let removal = rig.remove_topics().await;
             outcome.unwrap_or_else(|| Err(anyhow!("interrupted"))).and(removal)?;
@@ -173,11 +261,18 @@ impl Args {
         if self.json { Ok(()) } else { Figures::print_table(&results) }
     }
 
+    fn keys(&self) -> Keys {
+        if self.skew { Keys::Skewed(self.keys) } else { Keys::Even(self.keys) }
+    }
+
     fn load(&self, workload: Workload) -> Load {
         use Workload::*;
         let (size_bytes, count, in_flight, batch) = match workload {
-            Lone => (1024, 5_000, 1, 1),
-            Many | Transactions => (1024, 100_000, 128, 1),
+            Lone | Floor => (1024, 5_000, 1, 1),
+            Many | Transactions => (1024, 100_000, self.connections.max(128), 1),
+            Delivery => (1024, self.rate.saturating_mul(3).min(MAX_MESSAGES), 1, 1000),
+            Queues => (1024, 2_000_000, 80, 100),
+            Cold => (1024, 2_000_000, 8, 1000),
             Clean => (1024, 3_000_000, 8, 1000),
             Small => (100, 3_000_000, 8, 4000),
             Timers => (100, 50_000, 8, 4000),
@@ -187,14 +282,17 @@ impl Args {
             }
         };
         let size = self.size.unwrap_or(size_bytes);
-        // Larger bodies get fewer messages, so that a default run stores no more.
-        let count = (count * u64::from(size_bytes) / u64::from(size.max(size_bytes))).max(1);
+        // Larger bodies and more groups get fewer messages, so that a default run moves no more.
+        let count = count * u64::from(size_bytes) / u64::from(size.max(size_bytes));
+        let count = (count / u64::from(self.groups)).max(1);
         Load {
             size_bytes: size as usize,
             count: self.count.unwrap_or(if self.duration.is_some() { MAX_MESSAGES } else { count }),
             duration: self.duration,
             in_flight: self.in_flight.unwrap_or(in_flight) as usize,
             batch: self.batch.unwrap_or(((1 << 20) / size).clamp(1, batch)).into(),
+            queues: self.queues.unwrap_or(if workload == Queues { 10_000 } else { 1 }),
+            connections: self.connections as usize,
         }
     }
 }
@@ -206,8 +304,12 @@ async fn measure(rig: &mut Rig<'_>, workload: Workload) -> Result<()> {
         Lone | Many | Bulk | Small | Fill => sending::sends(rig, name).await,
         Transactions => sending::transactions(rig, name).await,
         Read => receiving::read(rig).await,
-        Drain => receiving::drain(rig, name, None).await,
-        DrainKeyed => receiving::drain(rig, name, Some(rig.args.keys)).await,
+        Drain => draining::drain(rig, name, None).await,
+        DrainKeyed => draining::drain(rig, name, Some(rig.args.keys())).await,
+        Delivery => delivery::delivery(rig).await,
+        Queues => queues::queues(rig).await,
+        Cold => cold::cold(rig).await,
+        Floor => unreachable!("the floor is measured without a broker"),
         Priority => priority::priority(rig).await,
         Tag => receiving::tag(rig).await,
         Sql => receiving::sql(rig).await,

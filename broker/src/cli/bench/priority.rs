@@ -6,14 +6,14 @@ use anyhow::{Context, Result, ensure};
 use apogee_client::Message;
 
 use super::{
-    bodies::{Tally, key_of},
+    bodies::{Keys, Tally},
+    draining::PREFETCH,
     figures::Work,
-    receiving::DRAIN_PREFETCH,
     rig::Rig,
     sending::fill,
 };
 
-const LEVELS: u64 = 10;
+const LEVELS: Keys = Keys::Even(10);
 const URGENT_MESSAGES_MAX: u64 = 1000;
 
 pub async fn priority(rig: &mut Rig<'_>) -> Result<()> {
@@ -58,20 +58,18 @@ async fn overtake(rig: &mut Rig<'_>) -> Result<()> {
 async fn drain(rig: &mut Rig<'_>) -> Result<()> {
     let (topic, count) = (rig.add_topic().await?, rig.load.count);
     rig.add_group(&topic).await?;
-    let dress = |sequence, message: Message| message.priority(key_of(sequence, LEVELS) as u32);
+    let dress = |sequence, message: Message| message.priority(LEVELS.of(sequence) as u32);
     fill(rig, &topic, count, Some(&dress)).await?;
-    let (mut tally, mut level) = (Tally::new(count, None), LEVELS);
+    let (mut tally, mut level) = (Tally::new(count, None), u64::MAX);
     let figures = rig
         .timed("priority-drain", "acked", async |activity| {
-            let mut subscription = rig.subscribe(&topic, Some(DRAIN_PREFETCH)).await?;
+            let mut subscription =
+                rig.subscribe(&rig.session.client, &topic, &topic, Some(PREFETCH)).await?;
             while !tally.is_complete() {
                 let delivery = subscription.next().await.context("the subscription ended")??;
                 let sequence = rig.bodies.sequence(delivery.body())?;
-                ensure!(
-                    key_of(sequence, LEVELS) <= level,
-                    "message {sequence} came after its level"
-                );
-                level = key_of(sequence, LEVELS);
+                ensure!(LEVELS.of(sequence) <= level, "message {sequence} came after its level");
+                level = LEVELS.of(sequence);
                 tally.record(sequence)?;
                 delivery.ack().await?;
                 activity.add(1);

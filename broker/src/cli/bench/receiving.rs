@@ -1,4 +1,4 @@
-//! Workloads that take a backlog as fast as they can.
+//! Workloads that read a backlog by offset, as fast as they can.
 //!
 //! One pass over each backlog checks every byte, and the others each message's length and sequence.
 //! The broker keeps a backlog in the page cache from its second pass on, so the third is cached.
@@ -6,21 +6,20 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use apogee_client::{Filter, Message};
+use apogee_client::{Client, Filter, Message};
 
 use super::{
     bodies::Tally,
     figures::Work,
     rig::{Activity, Rig},
-    sending::{fill, with_key},
+    sending::fill,
 };
 
 /// A filter matches the last message of every so many.
 const SELECTIVITY: u64 = 1000;
 /// A quick pass is repeated for this long, to be measurable.
 const MIN_READ_TIME: Duration = Duration::from_millis(500);
-pub const DRAIN_PREFETCH: u32 = 16_384;
-const READ_BATCH: usize = 4096;
+pub const READ_BATCH: usize = 4096;
 
 pub async fn read(rig: &mut Rig<'_>) -> Result<()> {
     let (topic, count) = (rig.add_topic().await?, rig.load.count);
@@ -53,30 +52,6 @@ pub async fn sql(rig: &mut Rig<'_>) -> Result<()> {
     cross(rig, "sql", &topic, count, Some(filter)).await
 }
 
-pub async fn drain(rig: &mut Rig<'_>, name: &str, keys: Option<u64>) -> Result<()> {
-    let (topic, count) = (rig.add_topic().await?, rig.load.count);
-    rig.add_group(&topic).await?;
-    let keyed = keys.map(|keys| move |sequence, message| with_key(message, sequence, keys));
-    fill(rig, &topic, count, keyed.as_ref().map(|keyed| keyed as _)).await?;
-    let mut tally = Tally::new(count, keys);
-    let figures = rig
-        .timed(name, "acked", async |activity| {
-            let mut subscription = rig.subscribe(&topic, Some(DRAIN_PREFETCH)).await?;
-            while !tally.is_complete() {
-                let delivery = subscription.next().await.context("the subscription ended")??;
-                tally.record(rig.bodies.sequence(delivery.body())?)?;
-                delivery.ack().await?;
-                activity.add(1);
-            }
-            subscription.close().await?;
-            Ok(Work::of(count))
-        })
-        .await?;
-    rig.expect_lag(&topic, 0).await?;
-    verify(rig, &topic, count).await?;
-    rig.report(figures)
-}
-
 /// Checks that the topic holds the messages `0..count`, exactly as they were sent, and no others.
 pub async fn verify(rig: &Rig<'_>, topic: &str, count: u64) -> Result<()> {
     rig.untimed("checked", async |activity| read_exactly(rig, topic, count, activity).await)
@@ -88,7 +63,7 @@ async fn read_exactly(rig: &Rig<'_>, topic: &str, count: u64, activity: &Activit
     let stored = rig.topic(topic).await?.messages;
     ensure!(stored == count, "the broker confirmed {count} messages, and holds {stored}");
     let sequence = |body: &[u8]| rig.bodies.verified_sequence(body);
-    pass(rig, topic, Filter::default(), count, activity, sequence).await?;
+    pass(&rig.session.client, topic, Filter::default(), count, activity, sequence).await?;
     Ok(Work::of(count))
 }
 
@@ -129,7 +104,7 @@ async fn cross(
             let (began, mut crossed) = (Instant::now(), 0);
             while began.elapsed() < MIN_READ_TIME {
                 let filter = filter.clone().unwrap_or_default();
-                pass(rig, topic, filter, matches, activity, match_number).await?;
+                pass(&rig.session.client, topic, filter, matches, activity, match_number).await?;
                 crossed += count;
             }
             Ok(Work::of(crossed))
@@ -139,8 +114,8 @@ async fn cross(
 }
 
 /// Reads from the start until `number` has given each of `0..count` once.
-async fn pass(
-    rig: &Rig<'_>,
+pub async fn pass(
+    client: &Client,
     topic: &str,
     filter: Filter,
     count: u64,
@@ -148,7 +123,7 @@ async fn pass(
     number: impl Fn(&[u8]) -> Result<u64>,
 ) -> Result<()> {
     let mut tally = Tally::new(count, None);
-    let mut reader = rig.session.client.read(topic).filter(filter).await?;
+    let mut reader = client.read(topic).filter(filter).await?;
     while !tally.is_complete() {
         let messages = reader.next_batch(READ_BATCH).await.context("the reader ended")??;
         for message in &messages {

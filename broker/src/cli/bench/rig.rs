@@ -6,11 +6,11 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use apogee_client::{Subscription, proto};
+use apogee_client::{Client, Subscription, proto};
 use serde_json::json;
 
 use super::{
@@ -18,19 +18,21 @@ use super::{
     bodies::Bodies,
     figures::{Figures, Work},
 };
-use crate::cli::{Session, output, progress::Progress};
+use crate::cli::{Connection, Session, output, progress::Progress};
 
 /// A failed message must not come back within a run.
 const BACKOFF_MS: u64 = 3_600_000;
 
 #[derive(Debug)]
 pub struct Rig<'a> {
+    pub connection: &'a Connection,
     pub session: &'a Session,
+    /// One for each of `--connections`, beginning with the session's.
+    pub clients: &'a [Client],
     pub args: &'a Args,
     pub load: Load,
     pub bodies: Bodies,
     pub results: Vec<Figures>,
-    patience: Duration,
     topics: Vec<String>,
     groups: Vec<String>,
 }
@@ -51,10 +53,16 @@ impl Activity {
 }
 
 impl<'a> Rig<'a> {
-    pub fn new(session: &'a Session, args: &'a Args, load: Load, patience: Duration) -> Self {
-        let bodies = Bodies::new(load.size_bytes);
+    pub fn new(
+        connection: &'a Connection,
+        session: &'a Session,
+        clients: &'a [Client],
+        args: &'a Args,
+        load: Load,
+    ) -> Self {
+        let bodies = Bodies::new(load.size_bytes, args.properties);
         let (results, topics, groups) = Default::default();
-        Self { session, args, load, bodies, results, patience, topics, groups }
+        Self { connection, session, clients, args, load, bodies, results, topics, groups }
     }
 
     /// Creates `--topic`, or else a topic that is removed at the end.
@@ -62,7 +70,7 @@ impl<'a> Rig<'a> {
         let unique = || format!("bench-{:016x}", fastrand::u64(..));
         let name = self.args.topic.clone().unwrap_or_else(unique);
         let settings =
-            proto::TopicSettings { queues: Some(self.args.queues), ..Default::default() };
+            proto::TopicSettings { queues: Some(self.load.queues), ..Default::default() };
         let request = proto::PutTopicRequest { name: name.clone(), settings: Some(settings) };
         self.session.call(self.session.client.admin().create_topic(request)).await?;
         if self.args.topic.is_none() {
@@ -71,18 +79,23 @@ impl<'a> Rig<'a> {
         Ok(name)
     }
 
-    /// Creates a group with the name of its topic.
-    pub async fn add_group(&mut self, topic: &str) -> Result<()> {
+    pub async fn add_group(&mut self, name: &str) -> Result<()> {
         let settings = proto::GroupSettings { backoff_ms: vec![BACKOFF_MS], ..Default::default() };
-        let request = proto::PutGroupRequest { name: topic.into(), settings: Some(settings) };
+        let request = proto::PutGroupRequest { name: name.into(), settings: Some(settings) };
         self.session.call(self.session.client.admin().create_group(request)).await?;
-        self.groups.push(topic.into());
+        self.groups.push(name.into());
         Ok(())
     }
 
-    /// Joins the topic's group. `--prefetch` overrides `prefetch`; with neither, the SDK chooses.
-    pub async fn subscribe(&self, topic: &str, prefetch: Option<u32>) -> Result<Subscription> {
-        let mut join = self.session.client.subscribe(topic, topic);
+    /// `--prefetch` overrides `prefetch`; with neither, the SDK chooses.
+    pub async fn subscribe(
+        &self,
+        client: &Client,
+        topic: &str,
+        group: &str,
+        prefetch: Option<u32>,
+    ) -> Result<Subscription> {
+        let mut join = client.subscribe(topic, group);
         if let Some(messages) = self.args.prefetch.or(prefetch) {
             join = join.prefetch(messages);
         }
@@ -95,7 +108,7 @@ impl<'a> Rig<'a> {
         for name in &self.groups {
             let request = proto::DeleteGroupRequest { name: name.clone(), ..Default::default() };
             let removal = self.session.call(admin.delete_group(request)).await;
-            removal.with_context(|| format!("cannot remove the group and the topic {name}"))?;
+            removal.with_context(|| format!("cannot remove the group {name} and its topic"))?;
         }
         for name in &self.topics {
             let request = proto::TopicRequest { name: name.clone() };
@@ -110,9 +123,9 @@ impl<'a> Rig<'a> {
         self.session.call(self.session.client.admin().get_topic(request)).await
     }
 
-    /// Checks the broker's own count of what the topic's group has not finished.
-    pub async fn expect_lag(&self, topic: &str, expected: u64) -> Result<()> {
-        let request = proto::GroupRequest { name: topic.into() };
+    /// Checks the broker's own count of what the group has not finished.
+    pub async fn expect_lag(&self, group: &str, expected: u64) -> Result<()> {
+        let request = proto::GroupRequest { name: group.into() };
         let group = self.session.call(self.session.client.admin().get_group(request)).await?;
         let lag = group.subscriptions.first().context("the group has no progress")?.lag;
         ensure!(lag == expected, "the broker counts {lag} unfinished messages, not {expected}");
@@ -130,14 +143,14 @@ impl<'a> Rig<'a> {
         let mut phase = std::pin::pin!(phase(&activity));
         loop {
             let before = activity.messages.load(Relaxed);
-            if let Ok(outcome) = tokio::time::timeout(self.patience, &mut phase).await {
+            if let Ok(outcome) = tokio::time::timeout(self.session.timeout(), &mut phase).await {
                 return outcome;
             }
             if activity.messages.load(Relaxed) == before {
                 bail!(
                     "{verb} {}, then none for {}; check the broker, or allow a longer --timeout",
                     output::count(before, "message"),
-                    humantime::format_duration(self.patience)
+                    humantime::format_duration(self.session.timeout())
                 );
             }
         }

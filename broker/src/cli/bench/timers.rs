@@ -19,7 +19,7 @@ const LEAD_PER_TIMER_US: u64 = 10;
 pub async fn timers(rig: &mut Rig<'_>) -> Result<()> {
     let topic = rig.add_topic().await?;
     let pending = rig.args.backlog.unwrap_or(DEFAULT_PENDING);
-    let load = Load { count: pending, ..rig.load };
+    let load = Load { count: pending, connections: 1, ..rig.load };
     let tomorrow = |_, message: Message| {
         message.delay(Duration::from_millis(fastrand::u64(DAY_MS..2 * DAY_MS)))
     };
