@@ -13,7 +13,7 @@ use super::{Generation, dispatcher::LeaseId};
 /// Twice the longest pause between the heartbeats of any known client.
 pub const LEASE: Duration = Duration::from_secs(60);
 /// What is left of a lease once a connection has broken. A live client calls again well within it.
-pub const DOUBTED_LEASE: Duration = Duration::from_secs(15);
+const DOUBTED_LEASE: Duration = Duration::from_secs(15);
 /// A handler that takes longer than this is taken for hung.
 const AGE_MAX: Duration = Duration::from_hours(3);
 const RENEWAL_PAUSE: Duration = Duration::from_secs(5);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use apogee_storage::Timestamp;
 
 /// How long the two clocks must disagree before the system clock is believed.
-pub const STEP_PROBATION: Duration = Duration::from_mins(10);
+const STEP_PROBATION: Duration = Duration::from_mins(10);
 const STEP_MIN_MS: u64 = 5;
 
 /// One reading of the time. Leases and back-offs run on `instant`; what is logged uses `time`.

@@ -10,7 +10,7 @@ use super::{Error, Result, retention::Retention};
 
 pub const TOPIC_NAME_BYTES_MAX: usize = 127;
 /// Leaves room for the prefix of the group's own topics.
-pub const GROUP_NAME_BYTES_MAX: usize = 120;
+const GROUP_NAME_BYTES_MAX: usize = 120;
 pub const CLIENT_NAME_BYTES_MAX: usize = 255;
 pub const PRODUCER_BYTES_MAX: usize = 64;
 
@@ -41,7 +41,7 @@ pub const LEASE_MIN: Duration = Duration::from_millis(10);
 /// Also the age past which a lease cannot be renewed, and the longest wait before a retry.
 pub const LEASE_MAX: Duration = Duration::from_hours(12);
 pub const BACKOFF_STEPS_MAX: usize = 64;
-pub const WAIT_MAX: Duration = Duration::from_mins(5);
+const WAIT_MAX: Duration = Duration::from_mins(5);
 
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 pub const RETRY_PREFIX: &str = "%RETRY%";

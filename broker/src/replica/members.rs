@@ -25,7 +25,10 @@ use super::{
 use crate::{
     engine::{
         Error, Result,
-        members::{Member, NODES_MAX},
+        members::{
+            Member,
+            changes::{self, Addition},
+        },
     },
     node::Leader,
 };
@@ -42,33 +45,20 @@ impl Replica {
             )));
         }
         let found = self.network.dialer.introduce(&newcomer).await.map_err(Error::SetConflict)?;
-        if let Some(known) = members.get_node(&found.voter) {
-            // A repeated request does no harm, and a member that has moved keeps its log.
-            let moved = ChangeMembers::SetNodes([(found.voter, newcomer.clone())].into());
-            return if *known == newcomer { Ok(()) } else { self.order(Task::Change(moved)).await };
-        }
-        let conflict = |cause| Err(Error::SetConflict(cause));
-        if found.has_data || found.set != 0 && Some(found.set) != self.seat().map(|seat| seat.set) {
-            let holds = if found.has_data { "a lone broker's" } else { "another set's" };
-            return conflict(format!("{newcomer} holds {holds} data; start it on an empty folder"));
-        }
-        let staying = members.nodes().map(|(_, member)| member).filter(|it| it.node != replaces);
-        if let Some(other) =
-            staying.into_iter().find(|it| it.node == node || it.address == newcomer.address)
-        {
-            return conflict(format!(
-                "the set already has {other}; choose another id and address, or if that node's \
-                 store is lost, run `apogee cluster replace {} {node}={}`",
-                other.node, newcomer.address
-            ));
-        }
-        if replaces != 0 {
-            self.remove_node(replaces).await?;
-        } else if members.nodes().count() >= NODES_MAX {
-            return conflict(format!("a set has at most {} nodes; remove one first", NODES_MAX));
-        }
-        tracing::info!("adding {newcomer}");
-        self.order(Task::Change(ChangeMembers::AddNodes([(found.voter, newcomer)].into()))).await
+        let members = members.nodes().map(|(&voter, member)| (voter, member.clone())).collect();
+        let set = self.seat().map_or(0, |seat| seat.set);
+        let change = match changes::check_addition(set, &members, &newcomer, &found, replaces)? {
+            Addition::Done => return Ok(()),
+            Addition::Moved => ChangeMembers::SetNodes([(found.voter, newcomer)].into()),
+            Addition::New => {
+                if replaces != 0 {
+                    self.remove_node(replaces).await?;
+                }
+                tracing::info!("adding {newcomer}");
+                ChangeMembers::AddNodes([(found.voter, newcomer)].into())
+            }
+        };
+        self.order(Task::Change(change)).await
     }
 
     pub async fn remove_node(&self, node: u64) -> Result<()> {
@@ -78,13 +68,7 @@ impl Replica {
             metrics.membership_config.voter_ids().filter(|&voter| voter != leaving).collect();
         let asked = staying.iter().map(|&voter| self.ask_now(&metrics, voter));
         let answering = join_all(asked).await.into_iter().flatten().count();
-        if answering * 2 <= staying.len() {
-            return Err(Error::SetConflict(format!(
-                "without node {node}, {answering} of the {} voters that stay would answer, which \
-                 is no majority; add a node, or bring back or remove those that are down",
-                staying.len()
-            )));
-        }
+        changes::check_removal(node, staying.len(), answering)?;
         if leaving == metrics.id {
             self.hand_over(0).await?;
             return Err(self.stage.leader.borrow().refusal());

@@ -1,10 +1,9 @@
 //! A member of a replica set. Consensus is openraft's, and the commit log is its log.
 //!
 //! A request is confirmed when a majority has synced it, and this node has too. Only the leader's
-//! [`Node`] takes requests; see `stage` for how nodes follow one another, `admission` for how a set
+//! [`Node`] takes requests; see `stage` for how nodes follow one another, [`admission`] for how a set
 //! begins, and `docs/replication.md` for what an operator sees.
 
-mod admission;
 mod leading;
 mod link;
 mod log;
@@ -42,7 +41,6 @@ use tokio_util::sync::CancellationToken;
 use tonic::{service::interceptor::InterceptedService, transport::ClientTlsConfig};
 
 use self::{
-    admission::Verdict,
     link::Dialer,
     log::RaftLog,
     machine::Machine,
@@ -54,7 +52,13 @@ use self::{
     types::{Entry, LeaderId, Like as _, LogId, Membership, Raft, Types, Vote, Voter},
 };
 use crate::{
-    engine::{Error, Settings, members::Member},
+    engine::{
+        Error, Settings,
+        members::{
+            Member,
+            admission::{self, Verdict},
+        },
+    },
     node::{Leader, Nodes, Whereabouts, meters::Meters},
 };
 

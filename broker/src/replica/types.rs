@@ -10,11 +10,11 @@ use apogee_storage::{self as storage, LogIndex, Payload, Timestamp};
 use openraft::{EntryPayload, entry::RaftEntry, type_config::alias};
 use prost::Message as _;
 
+pub use crate::engine::members::Voter;
 use crate::engine::members::{self, Member};
 
 openraft::declare_raft_types!(pub Types: D = Proposal, R = (), Node = Member, Entry = Entry);
 
-pub type Voter = u64;
 pub type Raft = openraft::Raft<Types, super::machine::Machine>;
 pub type LeaderId = alias::LeaderIdOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use apogee_broker::{
-    engine::members::{Member, NODES_MAX, host_and_port},
+    engine::members::{Member, changes, host_and_port},
     replica::{Config, Secret},
 };
 use apogee_storage::FlushMode;
@@ -85,14 +85,7 @@ impl Flags {
             flush == FlushMode::Sync,
             "a replica set confirms only what a majority has synced; leave out --flush async"
         );
-        ensure!(self.peers.len() <= NODES_MAX, "a set has at most {NODES_MAX} nodes");
-        for (nth, peer) in self.peers.iter().enumerate() {
-            let clashes =
-                |other: &&Member| other.node == peer.node || other.address == peer.address;
-            if let Some(other) = self.peers[..nth].iter().find(clashes) {
-                anyhow::bail!("--peers has {other} and {peer}; give each its own id and address");
-            }
-        }
+        changes::check_list(&self.peers)?;
         let is_local =
             grpc.ip().to_canonical().is_loopback() && self.peers.iter().all(Member::is_local);
         ensure!(

@@ -65,7 +65,7 @@ pub struct Ends {
 }
 
 impl Ends {
-    pub fn is_within_machine(&self) -> bool {
+    fn is_within_machine(&self) -> bool {
         self.peer.ip().is_loopback() || self.peer.ip() == self.local.ip()
     }
 }

@@ -244,6 +244,19 @@ impl Sequencer {
     }
 }
 
+impl GroupSpec {
+    /// Checks that an operator has not closed the group to such a member.
+    pub fn check_open(&self, broadcast: bool) -> Result<()> {
+        let action = match () {
+            () if self.consume_disabled => "consuming",
+            () if self.broadcast_disabled && broadcast => "broadcast",
+            () => return Ok(()),
+        };
+        let name = self.name.clone();
+        Err(Error::Closed { kind: "group", name, action, command: "updateSubGroup" })
+    }
+}
+
 fn edit_topic(spec: &mut TopicSpec, settings: v1::TopicSettings) -> Result<()> {
     let queues = settings.queues.unwrap_or(spec.queues);
     if !(spec.queues..=QUEUES_MAX).contains(&queues) {

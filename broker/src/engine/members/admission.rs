@@ -8,8 +8,7 @@ use std::collections::BTreeMap;
 
 use apogee_proto::v1::PeerIntroduction;
 
-use super::types::Voter;
-use crate::engine::members::Member;
+use super::{Member, Voter};
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {

@@ -1,4 +1,8 @@
-//! The stored form of who belongs to a replica set.
+//! Who belongs to a replica set: the stored form, how a store comes to belong ([`admission`]), and
+//! which [`changes`] are allowed.
+
+pub mod admission;
+pub mod changes;
 
 use std::{collections::BTreeMap, fmt, net::IpAddr};
 
@@ -7,7 +11,10 @@ use prost::Message;
 
 use super::{Error, Result};
 
-pub const NODES_MAX: usize = 15;
+/// Consensus knows a store by this random number, and not by its node's id.
+pub type Voter = u64;
+
+const NODES_MAX: usize = 15;
 const ADDRESS_BYTES_MAX: usize = 300;
 
 /// The payload of a membership entry. Members go by their stores' voter ids.
