@@ -197,7 +197,8 @@ fn members_with_no_topic_in_common_each_get_all_their_queues() {
     one.heartbeat("one", &[("t1", "*"), ("%RETRY%g", "*")]).succeeded();
     two.heartbeat("two", &[("t2", "*"), ("%RETRY%g", "*")]).succeeded();
     assert_eq!([one.members(), two.members()], [json!(["one"]), json!(["two"])]);
-    both.heartbeat("both", &[("t1", "*"), ("t2", "*")]).ended(1, &["one at", "t1, t2"]);
+    both.heartbeat("both", &[("t1", "*"), ("t2", "*")])
+        .ended(1, &["one at", "\"t1\"", "other topics"]);
     one.call(11, pulling("%RETRY%g", 0), b"").ended(19, &[]);
     two.call(11, pulling("%RETRY%g", 0), b"").ended(1, &["one at"]);
 }

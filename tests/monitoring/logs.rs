@@ -3,6 +3,7 @@ use serde_json::Value;
 use crate::{
     harness::{Broker, run},
     remoting_wire::Socket,
+    security::Secured,
 };
 
 const FORGERY: &str = "x\nERROR forged\u{1b}[2J";
@@ -42,4 +43,27 @@ fn a_text_log_keeps_a_clients_words_on_their_line_and_leaves_out_lower_levels() 
     let log = broker.stderr();
     assert!(log.contains(r"x\nERROR forged") && !log.contains('\u{1b}'), "{log}");
     assert!(log.lines().all(|line| line.contains(" WARN ")), "{log}");
+}
+
+#[test]
+fn whatever_drops_skips_or_repeats_messages_is_logged_with_its_user() {
+    let mut own = Secured::start(&["--log-format", "json"]);
+    own.cli("ada", "send t a").succeeds();
+    own.cli("ada", "consume t --group g --count 1").succeeds();
+    let done = [
+        ("group seek g t --to earliest", "moved a group"),
+        ("group edit g --max-attempts 1", "changed a group"),
+        ("dlq redrive g --all", "redrove dead letters"),
+        ("dlq purge g --all --force", "purged dead letters"),
+        ("topic edit t --max-age 1h --force", "changed a topic"),
+        ("topic purge t --force", "purged a topic"),
+        ("group rm g --force", "deleted a group's progress"),
+        ("topic rm t --force", "deleted a topic"),
+    ];
+    done.iter().for_each(|(command, _)| drop(own.cli("ada", command).succeeds()));
+    own.broker.stop();
+    let log = own.broker.stderr();
+    let events = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let by_ada = events.filter(|event| event["by"] == "ada").map(|event| event["message"].clone());
+    assert_eq!(by_ada.collect::<Vec<_>>(), done.map(|(_, message)| message));
 }

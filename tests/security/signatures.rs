@@ -21,8 +21,10 @@ fn call(socket: &mut Socket, user: &str, code: i32, fields: Value, body: &str) -
     socket.call(code, signed(user, fields, body.as_bytes()), body.as_bytes())
 }
 
-fn heartbeat(group: &str, topic: &str) -> String {
-    let subscriptions = [json!({"topic": topic, "subString": "*"})];
+/// `topics` are separated by commas.
+fn heartbeat(group: &str, topics: &str) -> String {
+    let subscriptions: Vec<_> =
+        topics.split(',').map(|topic| json!({"topic": topic, "subString": "*"})).collect();
     let consumers = [json!({"groupName": group, "subscriptionDataSet": subscriptions})];
     json!({"clientID": "one", "consumerDataSet": consumers}).to_string()
 }
@@ -134,4 +136,20 @@ fn strangers_hold_bounded_memory_and_keep_no_signed_in_client_out() {
     let mut ada = Socket::to(&own.broker);
     call(&mut ada, "ada", 105, json!({"topic": "TBW102"}), "").succeeded();
     call(&mut ada, "ada", 310, json!({"a": "p", "b": "t"}), &"x".repeat(1 << 20)).succeeded();
+}
+
+#[test]
+fn a_conflict_in_a_group_names_no_topic_to_a_user_without_a_right_to_it() {
+    let own = Secured::start(&[]);
+    own.add("bo", "--consume t,news --group g");
+    own.add("cy", "--consume news --group g");
+    let (mut ada, mut bo) = (Socket::to(&own.broker), Socket::to(&own.broker));
+    call(&mut ada, "ada", 34, json!({}), &heartbeat("g", "t,pay")).succeeded();
+    let other = heartbeat("g", "t,news").replace("one", "two");
+    call(&mut bo, "bo", 34, json!({}), &other).ended(1, &["\"t\"", "other topics"]);
+
+    let shown = |user| own.cli(user, "group info g").succeeds().text().to_owned();
+    let (to_bo, to_cy) = (shown("bo"), shown("cy"));
+    assert!(to_bo.contains("other topics") && !to_bo.contains("pay"), "{to_bo}");
+    assert!(to_cy.contains("waits") && !to_cy.contains("\"t\""), "{to_cy}");
 }

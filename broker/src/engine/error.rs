@@ -5,7 +5,8 @@ use std::time::Duration;
 use apogee_proto::{Malformed, v1::ErrorCode};
 use apogee_storage::{MessageNumber, QueueId, StoreError, TopicId};
 use bytesize::ByteSize;
-use humantime::format_duration;
+
+use super::limits::spelled;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -45,7 +46,7 @@ pub enum Error {
     #[error(
         "the delay is {} and the broker accepts at most {}; shorten it (times are in \
          milliseconds), or start the broker with a larger --max-delay",
-        format_duration(*delay), format_duration(*limit)
+        spelled(*delay), spelled(*limit)
     )]
     DelayTooLong { delay: Duration, limit: Duration },
     #[error(
@@ -77,8 +78,8 @@ pub enum Error {
     #[error("topic {topic:?} has no queue {queue}; its queues are 0 to {}", queues - 1)]
     NoQueue { topic: String, queue: u32, queues: u32 },
     #[error(
-        "there is no transaction {0}, or it was decided and has since been deleted; use the number \
-         that its send returned"
+        "there is no transaction {0} left to decide or check; use the number that its send returned, \
+         or one that `apogee transaction ls` lists"
     )]
     NoTransaction(MessageNumber),
     #[error("no delayed message has the id {0:?}; `apogee timer ls` lists those that are pending")]
@@ -132,10 +133,11 @@ pub enum Error {
     )]
     ReadByOffsets { group: String, topic: String, member: String },
     #[error(
-        "in group {group:?}, {current} and {asked}, so they cannot share out the queues; the \
-         latter reads none until the former has left, or both read the same topics"
+        "in group {group:?}, {current} and {asked} both read topic {topic:?} but differ in their \
+         other topics, so they cannot share out the queues; the latter reads none until the former \
+         has left, or both read the same topics"
     )]
-    TopicsConflict { group: String, current: String, asked: String },
+    TopicsConflict { group: String, topic: String, current: String, asked: String },
     #[error(
         "two consumers in group {group:?} have the client id {client:?}, so the one at {reading} \
          reads and the one at {waiting} waits; give each its own instance name"
@@ -211,6 +213,17 @@ impl Error {
     /// For a request that has sequenced a part of its work, and so may not say that it did nothing.
     pub fn midway(self) -> Self {
         if let Self::NoLeader(_) = self { Self::Deposed } else { self }
+    }
+
+    /// The topic that a conflict in a group is about, which is the only one that its text names.
+    pub fn contested_topic(&self) -> Option<&str> {
+        match self {
+            Self::FilterConflict { topic, .. }
+            | Self::CommitConflict { topic, .. }
+            | Self::ReadByOffsets { topic, .. }
+            | Self::TopicsConflict { topic, .. } => Some(topic),
+            _ => None,
+        }
     }
 
     pub fn code(&self) -> ErrorCode {

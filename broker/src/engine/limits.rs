@@ -115,6 +115,18 @@ pub fn abridged(text: &str) -> String {
     }
 }
 
+/// A duration for people. Days are its largest unit, as months and years vary.
+pub fn spelled(duration: Duration) -> String {
+    let days = duration.as_secs() / 86_400;
+    let rest = humantime::format_duration(duration - Duration::from_hours(days * 24));
+    let whole = format!("{days}day{}", if days == 1 { "" } else { "s" });
+    match (days, rest.get_ref().is_zero()) {
+        (0, _) => rest.to_string(),
+        (_, true) => whole,
+        (_, false) => format!("{whole} {rest}"),
+    }
+}
+
 /// Refuses an order that this version does not know, as no other could stand in for it.
 pub fn check_order(order: i32) -> Result<Order> {
     Order::try_from(order).map_err(|_| {
@@ -142,7 +154,7 @@ fn check_duration(what: &str, ms: u64, min: Duration, max: Duration) -> Result<D
     if (min..=max).contains(&duration) {
         return Ok(duration);
     }
-    let [duration, min, max] = [duration, min, max].map(humantime::format_duration);
+    let [duration, min, max] = [duration, min, max].map(spelled);
     Err(Error::InvalidArgument(format!("{what} is {duration}; choose one from {min} to {max}")))
 }
 

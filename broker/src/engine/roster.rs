@@ -146,14 +146,12 @@ impl Heartbeat {
                 members: format!("as {} is", senior.identity),
             });
         }
-        let names = |member: &Self| {
-            let names: Vec<_> = member.wants(group).map(|(topic, _)| topic.as_str()).collect();
-            limits::abridged(&names.join(", "))
-        };
+        // The two may have signed in as different users, so neither is told the other's topics.
         Some(Error::TopicsConflict {
             group: group.into(),
-            current: format!("{} reads {}", senior.identity, names(senior)),
-            asked: format!("{} asks for {}", self.identity, names(self)),
+            topic: topic.clone(),
+            current: senior.identity.to_string(),
+            asked: self.identity.to_string(),
         })
     }
 }

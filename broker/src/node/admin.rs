@@ -27,15 +27,11 @@ impl Node {
     }
 
     pub async fn purge_topic(&self, name: &str) -> Result<u64> {
-        let messages = self.log.perform(|sequencer| sequencer.purge_topic(name)).await?;
-        tracing::info!(topic = name, messages, "purged a topic");
-        Ok(messages)
+        self.log.perform(|sequencer| sequencer.purge_topic(name)).await
     }
 
     pub async fn delete_topic(&self, name: &str) -> Result<()> {
-        self.perform_and_close(|sequencer| sequencer.delete_topic(name)).await?;
-        tracing::info!(topic = name, "deleted a topic");
-        Ok(())
+        self.perform_and_close(|sequencer| sequencer.delete_topic(name)).await
     }
 
     pub async fn create_group(&self, name: &str, settings: v1::GroupSettings) -> Result<v1::Group> {
@@ -68,10 +64,7 @@ impl Node {
             ("", "") => sequencer.delete_group(name.group),
             _ => sequencer.unsubscribe(name),
         })
-        .await?;
-        let topic = Some(name.topic).filter(|topic| !topic.is_empty());
-        tracing::info!(group = name.group, topic, "deleted a group's progress");
-        Ok(())
+        .await
     }
 
     /// Performs a request that may end generations, and closes their dispatchers.

@@ -127,8 +127,6 @@ impl Node {
                 .await
                 .map_err(Error::midway)?;
         }
-        let (group, messages) = (request.group, response.redriven);
-        tracing::info!(group, messages, "redrove dead letters");
         Ok(response)
     }
 
@@ -152,9 +150,6 @@ impl Node {
                 Ok(count)
             })
             .await
-            .inspect(|messages| {
-                tracing::info!(group = request.group, messages, "purged dead letters")
-            })
     }
 
     /// Whether a group's present members read by offsets, if it has any.
@@ -162,14 +157,7 @@ impl Node {
         if self.rosters(|rosters| rosters.members(group).any(|(.., waits)| waits.is_none())) {
             return Some(true);
         }
-        let generations: Vec<_> = self.look(|ledger| {
-            let id = ledger.find_group(group).map(|group| crate::engine::GroupId(group.id));
-            id.into_iter()
-                .flat_map(|id| ledger.subscriptions_of(id))
-                .map(|each| each.generation())
-                .collect()
-        });
-        generations.into_iter().any(|each| self.dispatches.get(each).is_some()).then_some(false)
+        (!self.dispatches_of(group).is_empty()).then_some(false)
     }
 
     /// The topic and offsets of the letters that `request` names, and the ids that name none.

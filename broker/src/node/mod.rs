@@ -16,6 +16,7 @@ mod gates;
 mod lag;
 mod log;
 pub mod meters;
+mod places;
 mod pull;
 mod pulling;
 mod queues;

@@ -181,7 +181,11 @@ impl Node {
     }
 
     /// Ends a subscription's dispatcher so that offsets can take over, unless it has members.
-    fn end_acks(&self, registry: &mut Registry<'_>, name: SubscriptionName<'_>) -> Result<()> {
+    pub(super) fn end_acks(
+        &self,
+        registry: &mut Registry<'_>,
+        name: SubscriptionName<'_>,
+    ) -> Result<()> {
         let known = self.log.peek(|ledger| Some(ledger.find_subscription(name)?.generation()));
         known.map_or(Ok(()), |generation| registry.vacate(&self.log, generation)).map_err(
             |members| Error::CommitConflict {
@@ -257,7 +261,13 @@ impl Node {
                     leased: 0,
                 });
                 if let Some(reason) = waits {
-                    shown.stalled = format!("{identity} waits: {reason}");
+                    // Whoever is shown this topic may have no right to the member's others.
+                    shown.stalled = match reason.contested_topic() {
+                        Some(other) if other != topic => {
+                            format!("{identity} waits, for a conflict on another of its topics")
+                        }
+                        _ => format!("{identity} waits: {reason}"),
+                    };
                 }
             }
         }

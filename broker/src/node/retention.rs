@@ -256,7 +256,7 @@ impl Node {
         }
     }
 
-    pub fn is_short_of_room(&self) -> bool {
+    fn is_short_of_room(&self) -> bool {
         self.log.store.room().shortfall_bytes() > 0
     }
 }

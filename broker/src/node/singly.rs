@@ -1,13 +1,13 @@
 //! Consumers that make a call for everything: each receive, and each answer to a single message.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use apogee_proto::v1::{self, Outcome};
 use parking_lot::Mutex;
 
-use super::{Node, Pending};
+use super::{Node, Pending, dispatch::Dispatch};
 use crate::engine::{
-    Dispatcher, Error, Generation, Result,
+    Dispatcher, Error, Generation, GroupId, Result,
     attendance::{self, Attendance, Attended},
     clock::Now,
     dispatcher::{LeaseId, Packing, Tenure, Ticket},
@@ -81,12 +81,7 @@ impl Node {
     pub fn dismiss(&self, attendee: &Attendee, client: &str, group: &str) {
         let leases = attendee.0.lock().take_all();
         self.release(leases);
-        let generations: Vec<_> = self.look(|ledger| {
-            let id = ledger.find_group(group).map(|group| crate::engine::GroupId(group.id));
-            let subscriptions = id.into_iter().flat_map(|id| ledger.subscriptions_of(id));
-            subscriptions.map(|subscription| subscription.generation()).collect()
-        });
-        let running = generations.into_iter().filter_map(|own| self.dispatches.get(own));
+        let running = self.dispatches_of(group).into_iter();
         running.for_each(|dispatch| dispatch.forget_caller(|caller| caller.client == client));
     }
 
@@ -137,6 +132,16 @@ impl Node {
             Box::pin(dispatch.bury(burial)).await?;
         }
         Ok(pending.map(|()| tenure))
+    }
+
+    /// The dispatchers that are running for a group.
+    pub(super) fn dispatches_of(&self, group: &str) -> Vec<Arc<Dispatch>> {
+        let generations: Vec<_> = self.look(|ledger| {
+            let id = ledger.find_group(group).map(|group| GroupId(group.id));
+            let subscriptions = id.into_iter().flat_map(|id| ledger.subscriptions_of(id));
+            subscriptions.map(|subscription| subscription.generation()).collect()
+        });
+        generations.into_iter().filter_map(|own| self.dispatches.get(own)).collect()
     }
 
     /// False if the lease has ended.

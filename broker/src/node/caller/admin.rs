@@ -1,4 +1,6 @@
 //! Seeing and mending. An answer leaves out the topics and groups that its client may not see.
+//!
+//! Whatever can drop, skip or repeat messages is noted in the broker's log, with who asked for it.
 
 use apogee_proto::v1;
 use apogee_storage::MessageNumber;
@@ -23,6 +25,7 @@ impl Caller {
 
     pub async fn update_topic(&self, name: &str, settings: v1::TopicSettings) -> Result<v1::Topic> {
         let topic = self.given(Need::AdminTopic(name))?.update_topic(name, settings).await?;
+        tracing::info!(topic = name, by = self.by(), "changed a topic");
         Ok(self.trim_topic(topic))
     }
 
@@ -37,11 +40,15 @@ impl Caller {
     }
 
     pub async fn purge_topic(&self, name: &str) -> Result<u64> {
-        self.given(Need::AdminTopic(name))?.purge_topic(name).await
+        let messages = self.given(Need::AdminTopic(name))?.purge_topic(name).await?;
+        tracing::info!(topic = name, messages, by = self.by(), "purged a topic");
+        Ok(messages)
     }
 
     pub async fn delete_topic(&self, name: &str) -> Result<()> {
-        self.given(Need::AdminTopic(name))?.delete_topic(name).await
+        self.given(Need::AdminTopic(name))?.delete_topic(name).await?;
+        tracing::info!(topic = name, by = self.by(), "deleted a topic");
+        Ok(())
     }
 
     pub async fn create_group(&self, name: &str, settings: v1::GroupSettings) -> Result<v1::Group> {
@@ -51,6 +58,7 @@ impl Caller {
 
     pub async fn update_group(&self, name: &str, settings: v1::GroupSettings) -> Result<v1::Group> {
         let group = self.given(Need::AdminGroup(name))?.update_group(name, settings).await?;
+        tracing::info!(group = name, by = self.by(), "changed a group");
         Ok(self.trim_group(group))
     }
 
@@ -74,20 +82,24 @@ impl Caller {
 
     pub async fn seek(&self, request: &v1::SeekRequest) -> Result<v1::Group> {
         self.move_group(request).await?;
-        let v1::SeekRequest { group, topic, queue, to, .. } = request;
-        let to = to.and_then(|to| to.at).map(tracing::field::debug);
-        tracing::info!(group, topic, queue, to, "moved a group");
         self.group(&request.group).await
     }
 
     /// A consumer could ack or commit its way to any place, so that is all the right it takes.
     pub async fn move_group(&self, request: &v1::SeekRequest) -> Result<()> {
         let need = Need::Consume { topic: &request.topic, group: &request.group };
-        self.given(need)?.move_group(request).await
+        self.given(need)?.move_group(request).await?;
+        let v1::SeekRequest { group, topic, queue, to, .. } = request;
+        let to = to.and_then(|to| to.at).map(tracing::field::debug);
+        tracing::info!(group, topic, queue, to, by = self.by(), "moved a group");
+        Ok(())
     }
 
     pub async fn delete_group(&self, request: &v1::DeleteGroupRequest) -> Result<()> {
-        self.given(Need::AdminGroup(&request.name))?.delete_group(request).await
+        self.given(Need::AdminGroup(&request.name))?.delete_group(request).await?;
+        let topic = Some(&request.topic).filter(|topic| !topic.is_empty());
+        tracing::info!(group = request.name, topic, by = self.by(), "deleted a group's progress");
+        Ok(())
     }
 
     pub async fn find_messages(&self, request: v1::FindMessagesRequest) -> Result<Vec<v1::Found>> {
@@ -141,14 +153,22 @@ impl Caller {
     pub async fn redrive(&self, request: v1::DeadLettersRequest) -> Result<v1::RedriveResponse> {
         self.check(Need::AdminGroup(&request.group))?;
         let topic = format!("{DEAD_LETTER_PREFIX}{}", request.group);
-        self.given(Need::Read(&topic))?
-            .redrive(request)
-            .await
-            .map_err(|error| self.trim_error(error))
+        let group = request.group.clone();
+        let done = self.given(Need::Read(&topic))?.redrive(request).await;
+        let done = done.map_err(|error| self.trim_error(error))?;
+        tracing::info!(group, messages = done.redriven, by = self.by(), "redrove dead letters");
+        Ok(done)
     }
 
     pub async fn purge_dead_letters(&self, request: v1::DeadLettersRequest) -> Result<u64> {
-        self.given(Need::AdminGroup(&request.group))?.purge_dead_letters(request).await
+        let group = request.group.clone();
+        let messages = self.given(Need::AdminGroup(&group))?.purge_dead_letters(request).await?;
+        tracing::info!(group, messages, by = self.by(), "purged dead letters");
+        Ok(messages)
+    }
+
+    fn by(&self) -> Option<&str> {
+        Some(self.name()).filter(|name| !name.is_empty())
     }
 
     fn trim_topic(&self, mut topic: v1::Topic) -> v1::Topic {
