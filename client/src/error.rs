@@ -22,8 +22,8 @@ pub enum Error {
     Tls(String),
     /// No broker answered.
     #[error(
-        "no broker answers at {addresses} ({cause}); check the address, or start one with \
-         `apogee serve`"
+        "no broker answers at {addresses} ({cause}); check that the address is a broker's gRPC \
+         port, or start one with `apogee serve`"
     )]
     Unreachable {
         /// Where the client looked.

@@ -22,6 +22,8 @@ pub struct Options {
     pub checkpoint_log_bytes: u64,
     /// How much index in memory makes a checkpoint due.
     pub checkpoint_index_bytes: usize,
+    /// The names of the caller's own files in the folder. It still counts as empty with them.
+    pub neighbours: Vec<String>,
 }
 
 impl Default for Options {
@@ -32,6 +34,7 @@ impl Default for Options {
             tail_cache_bytes: 16 << 20,
             checkpoint_log_bytes: 64 << 20,
             checkpoint_index_bytes: 4 << 20,
+            neighbours: Vec::new(),
         }
     }
 }

@@ -77,7 +77,7 @@ pub(crate) fn open_folder(
     replay: &mut dyn Replay,
 ) -> Result<Opened> {
     let names = folder.list()?;
-    let mut manifest = load_manifest(&folder, &names)?;
+    let mut manifest = load_manifest(&folder, &names, &options)?;
     let cluster = manifest.chain().cluster;
     let mut notices = Vec::new();
 
@@ -123,13 +123,14 @@ pub(crate) fn open_folder(
     Ok(Opened { store, writer, flusher, last: tip.last(), unpublished, notices })
 }
 
-fn load_manifest(folder: &Folder, names: &[String]) -> Result<Manifest> {
+fn load_manifest(folder: &Folder, names: &[String], options: &Options) -> Result<Manifest> {
     if names.iter().any(|name| is_ours(name)) {
         // A killed process may have left names that a power cut could still take back.
         folder.sync_names()?;
         return Manifest::load(folder, MANIFEST);
     }
-    if let Some(name) = names.iter().find(|name| !is_harmless(name) && !is_unfinished(name)) {
+    let mut strangers = names.iter().filter(|name| !options.neighbours.contains(name));
+    if let Some(name) = strangers.find(|name| !is_harmless(name) && !is_unfinished(name)) {
         let folder = folder.disk.path().to_owned();
         return Err(StoreError::ForeignFolder { folder, example: name.clone() });
     }

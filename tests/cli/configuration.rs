@@ -3,7 +3,7 @@
 use std::{fs, path::Path, process::Command};
 
 use super::words;
-use crate::harness::{Process, apogee, own_loopback, run};
+use crate::harness::{Process, apogee, own_loopback, run, wait_for};
 
 const QUIET: &str = "remoting = 'off'\nhttp = 'off'\nsegment-size = '1MiB'\n";
 
@@ -81,9 +81,10 @@ fn a_wrong_setting_names_its_line_its_key_and_the_remedy() {
         (b"config = 'other.toml'", "no setting `config`"),
         (b"flush = 'never'", "`flush` is wrong: choose one of sync, async"),
         (b"max-message-size = '1GiB'", "`max-message-size` is wrong: it may be 128.0 MiB at most"),
-        (b"max-topics = -1", "`max-topics` is wrong"),
+        (b"max-topics = -1", "`max-topics` is wrong: write a whole number"),
+        (b"max-topics = 0", "0 would allow none"),
         (b"max-topics = [1, 2]", "write one value, not a list"),
-        (b"delay-levels = ['1s', 5]", "`delay-levels` is wrong: time unit needed"),
+        (b"delay-levels = ['1s', 5]", "`delay-levels` is wrong: write a number with its unit"),
         (b"allow-anonymous = 'no'", "write true or false"),
         (b"grpc = 8081", "`grpc` is wrong: write HOST:PORT"),
         (b"data = ''", "`data` is wrong: it is empty"),
@@ -103,6 +104,9 @@ fn a_wrong_variable_and_a_missing_or_endless_file_are_named() {
     let folder = tempfile::tempdir().unwrap();
     run(serve(folder.path(), QUIET).env("APOGEE_FLUSH", "never"), "")
         .fails_with("APOGEE_FLUSH is wrong: choose one of sync, async");
+    run(apogee(&["topic", "ls"]).env("APOGEE_TIMEOUT", "5"), "")
+        .fails_with("APOGEE_TIMEOUT is wrong");
+    run(&mut apogee(&["topic", "add", "t", "--queues", "many"]), "").fails_with("a whole number");
     let with_file = |file| run(apogee(&["serve"]).env("APOGEE_CONFIG", file), "");
     with_file("absent.toml").fails_with("cannot read the configuration file absent.toml");
     with_file("/dev/zero").fails_with("larger than 1.0 MiB");
@@ -145,4 +149,51 @@ fn bash_completes_commands_and_flags() {
     "#;
     let answer = run(&mut Command::new("bash"), [&script[..], ask].concat()).succeeds();
     assert_eq!(answer.lines(), ["topic", "--segment-size"]);
+}
+
+#[test]
+fn a_new_data_folder_may_hold_the_files_that_the_settings_name_and_no_others() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = serve(folder.path(), format!("{QUIET}data = '.'\nroot-secret-file = 'root'"));
+    fs::write(folder.path().join("etc/notes"), "").unwrap();
+    run(&mut command, "").fails_with("holds other files such as \"notes\"");
+    fs::remove_file(folder.path().join("etc/notes")).unwrap();
+    Process::spawn(&mut command).read_line().expect("the broker starts");
+    assert!(["root", "manifest"].iter().all(|name| folder.path().join("etc").join(name).exists()));
+}
+
+#[test]
+fn a_misspelt_variable_is_refused_and_other_programs_variables_are_not() {
+    let folder = tempfile::tempdir().unwrap();
+    for (typed, meant) in [
+        ("APOGEE_REQUIRE_TSL", "APOGEE_REQUIRE_TLS"),
+        ("APOGEE_DATA_DIR", "APOGEE_DATA"),
+        ("APOGEE_ROOT_SECRET", "APOGEE_ROOT_SECRET_FILE"),
+        ("APOGEE_max-topics", "APOGEE_MAX_TOPICS"),
+    ] {
+        run(serve(folder.path(), QUIET).env(typed, "1"), "")
+            .fails_with(&format!("{typed} is no setting"))
+            .fails_with(&format!("to {meant},"));
+    }
+    run(apogee(&["topic", "ls"]).env("APOGEE_SEVER", "a:1"), "").fails_with("to APOGEE_SERVER,");
+
+    let mut command = serve(folder.path(), QUIET);
+    // Kubernetes sets the first two for a service called apogee-http.
+    command.envs([
+        ("APOGEE_HTTP_PORT", "tcp://10.0.0.1:8082"),
+        ("APOGEE_HTTP_SERVICE_HOST", "10.0.0.1"),
+        ("APOGEE_VERSION", "1"),
+        ("APOGEE_SERVER", "a:1"),
+        ("APOGEE_DATA_DIR", "log"),
+    ]);
+    let mut broker = Process::spawn(command.args(["--data", "log"]));
+    broker.read_line().expect("the broker starts");
+    wait_for("a warning", || broker.stderr().contains("APOGEE_VERSION"));
+    assert!(!broker.stderr().contains("APOGEE_SERVER"));
+}
+
+#[test]
+fn serve_refuses_the_flags_of_clients() {
+    let folder = tempfile::tempdir().unwrap();
+    run(serve(folder.path(), QUIET).args(["--server", "127.0.0.1:1"]), "").fails_with("--grpc");
 }

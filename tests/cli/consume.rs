@@ -240,3 +240,13 @@ fn a_bad_consume_is_refused_with_its_cause() {
         broker.try_run(&format!("consume log {flags}")).fails_with(cause);
     }
 }
+
+#[test]
+fn a_topic_or_a_tag_that_may_be_a_slip_is_pointed_out() {
+    let broker = Broker::start();
+    let notes = |line| broker.run(&format!("consume {line} --idle 1ms")).stderr;
+    assert!(notes("ordres").contains("no topic ordres yet"));
+    assert!(notes("ordres --group billing").contains("has been created"));
+    assert!(notes("ordres --tag order.*").contains("--tag-pattern"));
+    assert_eq!(notes("ordres --tag *"), "");
+}

@@ -11,7 +11,10 @@ use crate::harness::Broker;
 fn exported(broker: &Broker, topic: &str) -> Vec<Value> {
     let mut lines = broker.run(&format!("topic export {topic}")).json_values();
     for line in &mut lines {
-        line.as_object_mut().unwrap().retain(|name, _| name != "topic" && name != "stored_at_ms");
+        let line = line.as_object_mut().unwrap();
+        let stored_at = line.remove("stored_at_ms").unwrap();
+        line.entry("born_at_ms").or_insert(stored_at);
+        line.remove("topic");
     }
     lines
 }
@@ -122,6 +125,7 @@ fn a_bad_line_is_named_with_its_cause_and_the_import_can_go_on_from_it() {
         (br#"{"body": "a", "tag": "a|b"}"#, "no tag filter could match"),
         (br#"{"body": "a", "queue": 3}"#, "--queues 4"),
         (br#"{"body": "a", "ttl_ms": 1, "expire_at_ms": 1}"#, "keep one"),
+        (br#"{"body": "a", "expire_at_ms": 1905240600}"#, "not seconds"),
         (large.as_bytes(), "accepts at most 1024"),
     ]
     .into_iter()
@@ -152,4 +156,33 @@ fn an_export_says_what_it_leaves_out_and_a_fired_timer_is_not_held_back_again() 
     broker.feed("topic import copy", export.stdout).succeeds();
     assert_eq!(broker.contents("copy"), b"fired\n");
     broker.try_run("topic export absent").fails_with("there is no topic");
+}
+
+#[test]
+fn an_import_whose_first_line_is_refused_makes_no_topic() {
+    let broker = Broker::start_with(&["--max-delay", "1s"]);
+    for (line, cause) in [
+        (r#"{"body": "a", "queue": 70000}"#, "may have 65536"),
+        (r#"{"body": "a", "order_queues": 70000}"#, "may have 65536"),
+        (r#"{"body": "a", "delay_ms": 5000}"#, "--max-delay"),
+    ] {
+        broker.feed("topic import new", line).fails_with(cause);
+        assert_eq!(broker.run("topic ls --names").text(), "");
+    }
+}
+
+#[tokio::test]
+async fn an_imported_dead_letter_still_says_where_and_when_it_died() {
+    let broker = Broker::start();
+    broker.run("send orders a");
+    let mut orders = broker.client().await.subscribe("orders", "billing").await.unwrap();
+    orders.next().await.unwrap().unwrap().reject().await.unwrap();
+    orders.close().await.unwrap();
+    let letter = broker.run("consume %DLQ%billing --count 1 --json");
+    broker.feed("topic import copy", &letter.stdout).succeeds();
+
+    let (letter, copy) = (letter.json(), broker.json("consume copy --count 1"));
+    let origin = copy["properties"]["APOGEE_ORIGIN"].as_str().unwrap();
+    assert_eq!(origin.parse::<Value>().unwrap(), letter["origin"]);
+    assert_eq!(copy["born_at_ms"], letter["stored_at_ms"]);
 }

@@ -192,3 +192,15 @@ async fn a_web_page_cannot_drive_the_grpc_port() {
         assert_eq!(listed.lines().len(), topics, "{kind:?}");
     }
 }
+
+#[test]
+fn a_secret_that_is_given_is_used_or_refused_and_never_passed_over() {
+    let own = Secured::start(&[]);
+    let file = own.folder.path().join("ada");
+    let list = || own.command("ada", "user ls");
+    run(list().env("APOGEE_SECRET_FILE", &file), "").fails_with("both APOGEE_SECRET and");
+    run(list().env("APOGEE_SECRET_FILE", ""), "").succeeds();
+    run(list().env("APOGEE_SECRET_FILE", &file).env("APOGEE_SECRET", ""), "").succeeds();
+    run(list().env("APOGEE_SECRET", "wrong").arg("--secret-file").arg(&file), "").succeeds();
+    run(list().env_remove("APOGEE_USER").arg("--secret-file").arg(&file), "").fails_with("--user");
+}

@@ -7,7 +7,9 @@
 use std::{future::pending, ops::Deref, time::Duration};
 
 use anyhow::{Context, Result};
-use apogee_client::{DeliveryBatch, Reader, Received, Start, Subscription, proto::DescribeRequest};
+use apogee_client::{
+    DeliveryBatch, ErrorCode, Reader, Received, Start, Subscription, proto::DescribeRequest,
+};
 use tokio::time::sleep;
 
 use super::{
@@ -15,7 +17,8 @@ use super::{
     printer::Printer,
     progress::Progress,
     record::BodyFlag,
-    signals,
+    session::has_code,
+    signals, topic,
     values::{self, FilterFlags, Order},
 };
 
@@ -73,7 +76,17 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, session: &Session) -> Result<()> {
+        let is_absent = topic::get(session, &self.topic)
+            .await
+            .is_err_and(|error| has_code(&error, ErrorCode::NotFound));
         let mut source = self.open(session).await?;
+        if is_absent {
+            let name = &self.topic;
+            output::note(match self.group {
+                Some(_) => format!("there was no topic {name}, so it has been created"),
+                None => format!("there is no topic {name} yet; waiting for it"),
+            });
+        }
         let printed = self.print(session, &mut source).await;
         if let Source::Group(subscription) = source {
             let unconfirmed = "some acks are not confirmed, so their messages may come again";

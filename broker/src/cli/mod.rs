@@ -31,6 +31,7 @@ mod topic;
 mod transaction;
 mod user;
 mod values;
+mod variables;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches};
@@ -55,6 +56,8 @@ pub struct Cli {
     command: Command,
     #[command(flatten)]
     connection: Connection,
+    #[arg(skip)]
+    unknown_variables: Vec<String>,
 }
 
 #[derive(Debug, clap::Subcommand)]
@@ -101,13 +104,20 @@ enum Command {
 impl Cli {
     /// What the arguments, the environment and the configuration file ask for.
     pub fn read() -> Result<Self> {
-        Ok(Self::from_arg_matches(&serve::configuration::matches(Self::command())?)?)
+        let root = serve::configuration::prepare(Self::command());
+        let (given, unknown_variables) =
+            (serve::configuration::matches(root.clone())?, variables::unknown(&root));
+        match given.subcommand_matches("serve").zip(root.find_subcommand("serve")) {
+            Some((given, serve)) => variables::check(&unknown_variables, serve, given)?,
+            None => variables::check(&unknown_variables, &root, &given)?,
+        }
+        Ok(Self { unknown_variables, ..Self::from_arg_matches(&given)? })
     }
 
     pub fn run(self) -> Result<()> {
         let connection = self.connection;
         match self.command {
-            Command::Serve(args) => args.run(),
+            Command::Serve(args) => args.run(&self.unknown_variables),
             Command::Completions(args) => args.run(),
             Command::Store(verb) => verb.run(connection),
             Command::Send(args) => connection.run(async |session| args.run(session).await),

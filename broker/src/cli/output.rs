@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::Result;
+use apogee_broker::engine::limits::spelled;
 use serde_json::Value;
 use tabwriter::TabWriter;
 
@@ -163,7 +164,7 @@ pub fn count(number: u64, noun: &str) -> String {
 }
 
 pub fn duration(length_ms: u64) -> String {
-    humantime::format_duration(Duration::from_millis(length_ms)).to_string()
+    spelled(Duration::from_millis(length_ms))
 }
 
 /// RFC 3339 in UTC, which every TIME flag accepts.

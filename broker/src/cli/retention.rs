@@ -37,15 +37,16 @@ pub fn age_ms(text: &str) -> Result<u64> {
 
 /// Refuses 0, which other brokers take for no limit and which would drop everything.
 pub fn age_limit_ms(text: &str) -> Result<u64> {
-    match text {
-        "none" => Ok(UNLIMITED),
-        _ => values::positive_duration(text).map(values::milliseconds),
+    if values::is_none(text) {
+        Ok(UNLIMITED)
+    } else {
+        values::positive_duration(text).map(values::milliseconds)
     }
 }
 
 /// Refuses a few bytes, which are a size without its unit.
 pub fn limit_bytes(text: &str) -> Result<u64> {
-    if text == "none" { Ok(UNLIMITED) } else { values::size_within(text, 1 << 10..=1 << 60) }
+    if values::is_none(text) { Ok(UNLIMITED) } else { values::size_within(text, 1 << 10..=1 << 60) }
 }
 
 impl RetentionFlags {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use apogee_broker::engine::access::check_secret;
+use apogee_broker::{engine::access::check_secret, transport::CertificateError};
 use apogee_client::proto::Secret;
 use ring::rand::SystemRandom;
 
@@ -49,6 +49,15 @@ pub fn read_or_make(path: &Path) -> Result<(Secret, bool)> {
     };
     write().with_context(|| format!("cannot write a new secret to {path:?}"))?;
     Ok((secret, true))
+}
+
+/// Reads the certificate of an authority, as PEM.
+pub fn read_authority(path: &Path) -> Result<String> {
+    let pem =
+        std::fs::read(path).with_context(|| format!("cannot read a certificate from {path:?}"))?;
+    let (pem, ..) = encoding_rs::UTF_8.decode(&pem);
+    ensure!(pem.contains("BEGIN CERTIFICATE"), CertificateError::NoCertificate(path.into()));
+    Ok(pem.into())
 }
 
 /// Whether users other than its owner and its group can read or change a file.

@@ -77,7 +77,7 @@ struct Fields {
     #[arg(long)]
     key: Vec<String>,
     /// Messages that share it are delivered in the order they were sent
-    #[arg(long, value_name = "KEY")]
+    #[arg(long, value_name = "KEY", value_parser = values::name())]
     order_key: Option<String>,
     /// Deliver it before those with a smaller one; none counts as 0, and any above 9 as 9
     #[arg(long, value_name = "N")]

@@ -3,10 +3,14 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-use apogee_client::{Client, ClientBuilder};
+use apogee_client::{Client, ClientBuilder, ErrorCode};
 use tonic::{Response, Status};
 
-use super::{progress::Progress, secret, values};
+use super::{
+    progress::Progress,
+    secret, values,
+    variables::{SECRET, SECRET_FILE},
+};
 
 /// Lets the client, whose time runs out first, say that it found no leader and did nothing.
 const GRACE: Duration = Duration::from_millis(100);
@@ -26,8 +30,9 @@ pub struct Connection {
     /// The user to sign in as
     #[arg(long, global = true, env = "APOGEE_USER", value_name = "NAME")]
     user: Option<String>,
-    /// The file with that user's secret. Without it, APOGEE_SECRET holds the secret itself
-    #[arg(long, global = true, env = "APOGEE_SECRET_FILE", value_name = "FILE")]
+    /// The file with that user's secret. Without it, APOGEE_SECRET_FILE names the file, or
+    /// APOGEE_SECRET holds the secret itself
+    #[arg(long, global = true, value_name = "FILE")]
     secret_file: Option<PathBuf>,
     /// Use TLS, and trust this CA's certificate in place of the system's
     #[arg(long, global = true, env = "APOGEE_TLS_CA", value_name = "FILE")]
@@ -71,23 +76,31 @@ impl Connection {
             .timeout(self.timeout)
             .plaintext_credentials(self.plaintext_credentials);
         if let Some(path) = &self.tls_ca {
-            let pem = std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
-            ensure!(
-                memchr::memmem::find(&pem, b"BEGIN CERTIFICATE").is_some(),
-                "{path:?} holds no certificate; give a PEM file with a line BEGIN CERTIFICATE"
-            );
-            builder = builder.tls_ca(pem);
+            builder = builder.tls_ca(secret::read_authority(path)?);
         }
         let Some(user) = self.user.as_ref().filter(|user| !user.is_empty()) else {
+            ensure!(
+                self.secret_file.is_none(),
+                "a secret needs its user; give --user, or set APOGEE_USER"
+            );
             return Ok(builder);
         };
-        let secret = match &self.secret_file {
-            Some(path) => secret::read(path)?.text,
-            None => std::env::var("APOGEE_SECRET")
-                .ok()
-                .context("a user needs its secret; give --secret-file, or set APOGEE_SECRET")?,
-        };
-        Ok(builder.credentials(user, secret.trim()))
+        Ok(builder.credentials(user, &self.secret()?))
+    }
+
+    fn secret(&self) -> Result<String> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        match (&self.secret_file, variable(SECRET_FILE), variable(SECRET)) {
+            (Some(path), ..) => Ok(secret::read(path)?.text),
+            (None, Some(path), None) => Ok(secret::read(path.as_ref())?.text),
+            (None, None, Some(text)) => Ok(text.to_string_lossy().trim().into()),
+            (None, Some(_), Some(_)) => {
+                bail!("both {SECRET} and {SECRET_FILE} are set; unset or empty one of them")
+            }
+            (None, None, None) => bail!(
+                "a user needs its secret; give --secret-file, or set {SECRET_FILE} or {SECRET}"
+            ),
+        }
     }
 }
 
@@ -123,4 +136,9 @@ impl Session {
         };
         Ok(answer.map_err(apogee_client::Error::from)?.into_inner())
     }
+}
+
+/// Whether the broker refused a call with this code.
+pub fn has_code(error: &anyhow::Error, code: ErrorCode) -> bool {
+    error.downcast_ref().and_then(apogee_client::Error::code) == Some(code)
 }

@@ -78,14 +78,14 @@ pub struct SettingFlags {
     #[arg(long, value_name = "N")]
     queues: Option<u32>,
     /// Messages expire this long after they enter a queue, or 'never' [new topic: never]
-    #[arg(long, value_name = "DURATION", value_parser = ttl)]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration_or_none)]
     ttl: Option<Duration>,
     /// Whether groups dead-letter expired messages, or only count them [new topic: false]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     dead_letter_expired: Option<bool>,
     /// Store a RocketMQ client's send once if its id and body repeat within this time. With 'off',
     /// only the gRPC SDKs have a window, of a minute [new topic: off]
-    #[arg(long, value_name = "DURATION", value_parser = window)]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration_or_none)]
     dedup_window: Option<Duration>,
     #[command(flatten)]
     retention: RetentionFlags,
@@ -98,14 +98,6 @@ pub struct Removal {
     confirmation: Confirmation,
     #[command(flatten)]
     format: Format,
-}
-
-fn ttl(text: &str) -> Result<Duration> {
-    if text == "never" { Ok(Duration::ZERO) } else { values::duration(text) }
-}
-
-fn window(text: &str) -> Result<Duration> {
-    if text == "off" { Ok(Duration::ZERO) } else { values::duration(text) }
 }
 
 impl SettingFlags {

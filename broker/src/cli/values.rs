@@ -14,9 +14,24 @@ use bytesize::ByteSize;
 pub const MAX_LISTED: u32 = 1000;
 
 pub fn duration(text: &str) -> Result<Duration> {
-    let duration = humantime::parse_duration(text)?;
+    ensure!(
+        !text.split(|letter: char| !letter.is_alphabetic()).any(|unit| unit == "M"),
+        "M could mean minutes or months; write m for minutes, and days for the rest, as in 30d"
+    );
+    let duration = humantime::parse_duration(text)
+        .ok()
+        .context("write a number with its unit, as in 500ms, 10s, 1h30m or 7d")?;
     ensure!(duration.as_secs() <= u32::MAX.into(), "a duration may be 136 years at most");
     Ok(duration)
+}
+
+/// Whether `text` is one of the words for "no limit". Every flag that takes one takes them all.
+pub fn is_none(text: &str) -> bool {
+    matches!(text, "none" | "never" | "off")
+}
+
+pub fn duration_or_none(text: &str) -> Result<Duration> {
+    if is_none(text) { Ok(Duration::ZERO) } else { duration(text) }
 }
 
 pub fn positive_duration(text: &str) -> Result<Duration> {
@@ -90,8 +105,8 @@ pub fn property(text: &str) -> Result<(String, String)> {
     Ok((name.into(), value.into()))
 }
 
-/// Parses a name that narrows a request. The protocol reads an empty one as "all", so an unset
-/// shell variable would otherwise widen it.
+/// Parses a name that the protocol reads as "all" or "none" when it is empty, as an unset shell
+/// variable would leave it.
 pub fn name() -> clap::builder::NonEmptyStringValueParser {
     clap::builder::NonEmptyStringValueParser::new()
 }
@@ -137,6 +152,15 @@ pub struct FilterFlags {
 
 impl FilterFlags {
     pub fn filter(&self) -> Filter {
+        if self
+            .tag
+            .as_ref()
+            .is_some_and(|tags| tags.trim() != "*" && tags.contains(['*', '#', ',']))
+        {
+            super::note(
+                "--tag matches exactly: separate tags with ||, and use --tag-pattern for wildcards",
+            );
+        }
         let tags = self.tag.clone().map(Filter::tags);
         let pattern = self.tag_pattern.clone().map(Filter::tag_pattern);
         tags.or(pattern).or(self.sql.clone().map(Filter::sql)).unwrap_or_default()
@@ -179,6 +203,12 @@ mod tests {
         ] {
             assert!(time_from(UNIX_EPOCH, text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_capital_m_is_never_taken_for_months() {
+        assert!(duration("10M").is_err() && duration("1H30M").is_err());
+        assert_eq!(duration("10m").unwrap(), Duration::from_mins(10));
     }
 
     #[test]

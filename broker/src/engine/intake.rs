@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use apogee_proto::{
     Malformed, MessageView, batch,
-    v1::{self, message::Delay},
+    v1::{
+        self,
+        message::{Delay, Expiry},
+    },
 };
 use apogee_storage::{QueueId, Run, Timestamp};
 use bytes::Bytes;
@@ -20,6 +23,9 @@ use super::{
     limits::*,
     record::PartStart,
 };
+
+/// The years 2001 to 2286, counted in seconds.
+const TIMES_IN_SECONDS: std::ops::Range<u64> = 1_000_000_000..10_000_000_000;
 
 /// What intake needs to know besides the batch.
 #[derive(Clone, Copy, Debug)]
@@ -239,6 +245,14 @@ fn check_message(message: &MessageView<'_>, terms: &Terms<'_>) -> Result<()> {
 fn check_fields(message: &MessageView<'_>) -> std::result::Result<(), String> {
     if message.origin.is_some() {
         return Err("only the broker sets a message's origin; send it without one".into());
+    }
+    if let Some(Expiry::ExpireAtMs(at)) = message.expiry
+        && TIMES_IN_SECONDS.contains(&at)
+    {
+        return Err(format!(
+            "the expiry {at} lies in 1970, so nobody would get the message; give it in \
+             milliseconds, not seconds"
+        ));
     }
     check_text("the id", message.id, ID_BYTES_MAX)?;
     check_text("the order key", message.order_key, ORDER_KEY_BYTES_MAX)?;

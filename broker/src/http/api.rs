@@ -29,6 +29,8 @@ const REQUEST_BYTES_MAX: usize = 1 << 20;
 /// Anything longer is translated off the threads that serve connections, a few at a time.
 const INLINE_BYTES_MAX: usize = 4 << 10;
 static TRANSLATIONS: Semaphore = Semaphore::const_new(2);
+const NOT_POST: (StatusCode, &str) =
+    (StatusCode::METHOD_NOT_ALLOWED, "every call is a POST of JSON, as with `curl --json {}`\n");
 const OMITTED_MAX: usize = 16;
 /// gRPC puts a flag and a length before each message.
 const PREFIX_BYTES: usize = 5;
@@ -42,7 +44,9 @@ pub fn routes(gate: &Gate) -> Router {
         call(services, path, request).await.unwrap_or_else(|status| refuse(&gate, &status))
     };
     let state = (gate.clone(), grpc::routes(gate));
-    Router::new().route("/api/{service}/{method}", post(answer)).with_state(state)
+    Router::new()
+        .route("/api/{service}/{method}", post(answer).fallback(NOT_POST))
+        .with_state(state)
 }
 
 async fn call(

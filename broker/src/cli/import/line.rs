@@ -10,6 +10,9 @@ use apogee_client::proto::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, de::IgnoredAny};
 
+/// Only a broker sets a message's origin, as a redrive trusts it. So this property keeps it.
+const ORIGIN: &str = "APOGEE_ORIGIN";
+
 /// A field that is misspelt would be lost in silence, so an unknown one is refused.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,17 +36,15 @@ struct Fields {
     retries: Option<u32>,
     queue: Option<u32>,
     order_queues: Option<u32>,
+    stored_at_ms: Option<u64>,
+    origin: Option<serde_json::Value>,
     // The broker gives these anew.
     #[serde(rename = "topic")]
     _topic: Option<IgnoredAny>,
     #[serde(rename = "offset")]
     _offset: Option<IgnoredAny>,
-    #[serde(rename = "stored_at_ms")]
-    _stored_at_ms: Option<IgnoredAny>,
     #[serde(rename = "attempt")]
     _attempt: Option<IgnoredAny>,
-    #[serde(rename = "origin")]
-    _origin: Option<IgnoredAny>,
 }
 
 #[derive(Debug)]
@@ -73,19 +74,21 @@ impl Line {
             [fields.delay_ms.map(Delay::DelayMs), fields.deliver_at_ms.map(Delay::DeliverAtMs)];
         let expiries =
             [fields.ttl_ms.map(Expiry::TtlMs), fields.expire_at_ms.map(Expiry::ExpireAtMs)];
+        let mut properties = fields.properties.unwrap_or_default();
+        properties.extend(fields.origin.map(|origin| (ORIGIN.into(), origin.to_string())));
         let message = Message {
             body: body.into(),
             id: fields.id.unwrap_or_default(),
             tag: fields.tag.unwrap_or_default(),
             keys: fields.keys.unwrap_or_default(),
             order_key: fields.order_key.unwrap_or_default(),
-            properties: fields.properties.unwrap_or_default(),
+            properties,
             priority: fields.priority,
             delay: one_of(delays, "`delay_ms` and `deliver_at_ms`")?,
             expiry: one_of(expiries, "`ttl_ms` and `expire_at_ms`")?,
             codec: fields.codec.as_deref().map_or(Ok(0), codec)?,
             flag: fields.flag.unwrap_or_default(),
-            born_at_ms: fields.born_at_ms.unwrap_or_default(),
+            born_at_ms: fields.born_at_ms.or(fields.stored_at_ms).unwrap_or_default(),
             born_host: fields.born_host.unwrap_or_default(),
             retries: fields.retries.unwrap_or_default(),
             origin: None,

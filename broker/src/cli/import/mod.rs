@@ -16,10 +16,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use apogee_broker::engine::{Settings, intake};
+use apogee_broker::engine::{Settings, intake, limits::QUEUES_MAX};
 use apogee_client::{
     Message,
-    proto::{ErrorCode, PutTopicRequest, Topic, TopicRequest, TopicSettings},
+    proto::{ErrorCode, PutTopicRequest, Topic, TopicSettings},
 };
 use apogee_proto::batch;
 use apogee_storage::Timestamp;
@@ -33,6 +33,8 @@ use super::{
     lines::{Lines, LinesError},
     output::{self, Format, count},
     send::{self, Chunk},
+    session::has_code,
+    topic,
 };
 
 /// A byte of body takes at most this many in a line: as an escape, and once more in Base64.
@@ -84,14 +86,21 @@ impl Args {
     }
 }
 
+/// The topic's queues.
+#[derive(Clone, Copy)]
+struct Shape {
+    queues: u32,
+    order_queues: u32,
+    is_new: bool,
+}
+
 struct Importer {
     args: Args,
     session: Session,
     runtime: Handle,
     settings: Settings,
-    /// Found or created at the first message.
-    topic: Option<Topic>,
-    is_new_topic: bool,
+    /// Known from the first message on.
+    shape: Option<Shape>,
     chunk: Chunk,
     chunk_queue: Option<u32>,
     sender: mpsc::Sender<Result<Chunk>>,
@@ -109,8 +118,7 @@ impl Importer {
                 delay_max: Duration::MAX,
                 ..Settings::default()
             },
-            topic: None,
-            is_new_topic: false,
+            shape: None,
             chunk: Chunk::default(),
             chunk_queue: None,
             sender,
@@ -174,50 +182,62 @@ impl Importer {
 
     /// A message keeps its queue, unless later sends with its order key might go to another.
     fn choose_queue(&mut self, line: &Line) -> Result<Option<u32>> {
-        let topic = match self.topic.take() {
-            Some(topic) => topic,
-            None => self.find_or_create(line.order_queues)?,
-        };
-        let topic = self.topic.insert(topic);
+        let mut shape = self.shape.map_or_else(|| self.find(line.order_queues), Ok)?;
         let is_rehashed =
-            !line.message.order_key.is_empty() && line.order_queues != Some(topic.order_queues);
-        let Some(queue) = line.queue.filter(|_| !is_rehashed) else { return Ok(None) };
-        let (queues, needed) =
-            (topic.settings.unwrap_or_default().queues(), queue.saturating_add(1));
-        if needed > queues {
+            !line.message.order_key.is_empty() && line.order_queues != Some(shape.order_queues);
+        let queue = line.queue.filter(|_| !is_rehashed);
+        let needed = queue.unwrap_or(0).saturating_add(1).max(shape.order_queues);
+        if needed > shape.queues {
             let name = &self.args.name;
             ensure!(
-                self.is_new_topic,
-                "it is for queue {queue}, and topic {name} has {}; add more with \
-                 `apogee topic edit {name} --queues {needed}`",
-                count(queues.into(), "queue")
+                needed <= QUEUES_MAX,
+                "it needs {needed} queues, and a topic may have {QUEUES_MAX}"
             );
-            let mut admin = self.session.client.admin();
-            let call = admin.update_topic(self.with_queues(Some(needed)));
-            self.topic = Some(self.runtime.block_on(self.session.call(call))?);
+            ensure!(
+                shape.is_new,
+                "it is for queue {}, and topic {name} has {}; add more with \
+                 `apogee topic edit {name} --queues {needed}`",
+                needed - 1,
+                count(shape.queues.into(), "queue")
+            );
+            self.grow(shape.order_queues, needed)?;
+            shape.queues = needed;
         }
-        Ok(Some(queue))
+        self.shape = Some(shape);
+        Ok(queue)
     }
 
-    fn find_or_create(&mut self, queues: Option<u32>) -> Result<Topic> {
-        let mut admin = self.session.client.admin();
-        let request = TopicRequest { name: self.args.name.clone() };
-        let is_absent = |error: &anyhow::Error| {
-            error.downcast_ref().and_then(apogee_client::Error::code) == Some(ErrorCode::NotFound)
+    /// A new topic of one queue is left to the first send, so that a refused import makes none.
+    fn find(&self, order_queues: Option<u32>) -> Result<Shape> {
+        match self.runtime.block_on(topic::get(&self.session, &self.args.name)) {
+            Ok(Topic { settings, order_queues, .. }) => Ok(Shape {
+                queues: settings.unwrap_or_default().queues(),
+                order_queues,
+                is_new: false,
+            }),
+            Err(error) if has_code(&error, ErrorCode::NotFound) => Ok(Shape {
+                queues: 1,
+                order_queues: order_queues.unwrap_or(1).max(1),
+                is_new: true,
+            }),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Order keys hash over the queues that a topic is created with, so that takes two steps.
+    fn grow(&self, order_queues: u32, queues: u32) -> Result<()> {
+        let with = |queues| PutTopicRequest {
+            name: self.args.name.clone(),
+            settings: Some(TopicSettings { queues: Some(queues), ..Default::default() }),
         };
-        match self.runtime.block_on(self.session.call(admin.get_topic(request))) {
-            Err(error) if is_absent(&error) => {
-                self.is_new_topic = true;
-                self.runtime
-                    .block_on(self.session.call(admin.create_topic(self.with_queues(queues))))
+        let (session, mut admin) = (&self.session, self.session.client.admin());
+        self.runtime.block_on(async {
+            match session.call(admin.create_topic(with(order_queues))).await {
+                Err(error) if !has_code(&error, ErrorCode::AlreadyExists) => Err(error),
+                Ok(_) if queues == order_queues => Ok(()),
+                _ => session.call(admin.update_topic(with(queues))).await.map(drop),
             }
-            found => found,
-        }
-    }
-
-    fn with_queues(&self, queues: Option<u32>) -> PutTopicRequest {
-        let settings = TopicSettings { queues, ..Default::default() };
-        PutTopicRequest { name: self.args.name.clone(), settings: Some(settings) }
+        })
     }
 
     fn hand_over(&mut self) {

@@ -11,29 +11,51 @@ use std::{
     ffi::{OsStr, OsString},
     fs::File,
     io::Read,
+    num::ParseIntError,
     ops::Range,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
-use clap::{Arg, ArgAction, ArgMatches, Command, builder::BoolishValueParser, parser::ValueSource};
+use clap::{
+    Arg, ArgAction, ArgMatches, Command,
+    builder::BoolishValueParser,
+    error::{ContextKind, ContextValue},
+    parser::ValueSource,
+};
 use toml::de::{DeTable, DeValue};
 
 /// The flag that names the file, and so is no key in it.
 const CONFIG: &str = "config";
+const WHOLE_NUMBER: &str = "write a whole number in plain digits";
 const FILE_BYTES_MAX: u64 = 1 << 20;
+
+/// Gives each flag of `serve` its variable, and keeps the flags of clients out of its help.
+pub fn prepare(command: Command) -> Command {
+    let of_clients: Vec<_> = command.get_arguments().map(|flag| flag.clone().hide(true)).collect();
+    command.mut_subcommand("serve", |serve| serve.mut_args(with_variable).args(of_clients))
+}
 
 /// Parses the process's arguments. For `serve`, the environment and the file fill in the rest.
 pub fn matches(command: Command) -> Result<ArgMatches> {
-    let command = command.mut_subcommand("serve", |serve| serve.mut_args(with_variable));
     let mut words: Vec<_> = std::env::args_os().collect();
     // A flag may need another that only the file gives, so this first look forgives errors.
     let first = command.clone().ignore_errors(true).get_matches_from(&words);
     if let Some((given, serve)) =
         first.subcommand_matches("serve").zip(command.find_subcommand("serve"))
     {
-        let flags: Vec<_> = serve.get_arguments().collect();
+        let (of_clients, flags): (Vec<_>, Vec<_>) =
+            serve.get_arguments().partition(|flag| flag.is_global_set());
+        if let Some(flag) =
+            of_clients.iter().find(|flag| source(given, flag) == ValueSource::CommandLine)
+        {
+            bail!(
+                "--{} is for the commands that talk to a broker; `serve` listens at --grpc, and \
+                 `apogee serve --help` lists its flags",
+                key(flag)
+            );
+        }
         check_variables(&flags, given)?;
         if let Some(path) = given.get_one::<PathBuf>(CONFIG) {
             let settings = read(path, &flags)?.into_iter();
@@ -42,7 +64,18 @@ pub fn matches(command: Command) -> Result<ArgMatches> {
             words.extend(open.flat_map(|(_, words)| words));
         }
     }
-    Ok(command.get_matches_from(words))
+    if first.subcommand().is_some() {
+        check_variables(&command.get_arguments().collect::<Vec<_>>(), &first)?;
+    }
+    Ok(command.try_get_matches_from(words).unwrap_or_else(|mut error| {
+        if error.source().is_some_and(|cause| cause.is::<ParseIntError>()) {
+            error.insert(
+                ContextKind::Suggested,
+                ContextValue::StyledStrs(vec![WHOLE_NUMBER.into()]),
+            );
+        }
+        error.exit()
+    }))
 }
 
 fn with_variable(flag: Arg) -> Arg {
@@ -66,8 +99,9 @@ fn source(given: &ArgMatches, flag: &Arg) -> ValueSource {
 /// The parser would blame a flag that the user never typed.
 fn check_variables(flags: &[&Arg], given: &ArgMatches) -> Result<()> {
     for flag in flags.iter().filter(|flag| source(given, flag) != ValueSource::CommandLine) {
-        let variable = flag.get_env().expect("every flag was given a variable");
-        if let Some(value) = std::env::var_os(variable) {
+        if let Some(variable) = flag.get_env()
+            && let Some(value) = std::env::var_os(variable)
+        {
             check(flag, &value).with_context(|| format!("{} is wrong", variable.display()))?;
         }
     }
@@ -87,6 +121,7 @@ fn check(flag: &Arg, value: &OsStr) -> Result<()> {
         _ if is_switch(flag) => bail!("write true or false"),
         _ if value.is_empty() => bail!("it is empty; give it a value, or leave it out"),
         _ if !choices.is_empty() => bail!("choose one of {}", choices.join(", ")),
+        Some(cause) if cause.is::<ParseIntError>() => bail!("{WHOLE_NUMBER} ({cause})"),
         Some(cause) => bail!("{cause}"),
         None => bail!("{}", error.kind()),
     }

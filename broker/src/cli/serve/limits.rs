@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use apogee_broker::engine::Settings;
 use bytesize::ByteSize;
 
@@ -18,10 +18,10 @@ pub struct Flags {
     #[arg(long, value_name = "SIZE", value_parser = message_size)]
     max_message_size: Option<u64>,
     /// The most topics [default: 100000]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = most)]
     max_topics: Option<usize>,
     /// The most groups [default: 100000]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = most)]
     max_groups: Option<usize>,
     /// The longest delay [default: 400days]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
@@ -38,6 +38,13 @@ pub struct Flags {
     /// How many checks may go unanswered before a transaction is parked [default: 15]
     #[arg(long, value_name = "N")]
     max_checks: Option<u32>,
+}
+
+/// Refuses 0, which other brokers take for no limit.
+fn most(text: &str) -> Result<usize> {
+    let most = text.parse().ok().context("write a whole number, such as 100000")?;
+    ensure!(most > 0, "0 would allow none; for no limit, write a large number");
+    Ok(most)
 }
 
 fn message_size(text: &str) -> Result<u64> {

@@ -1,12 +1,13 @@
 //! Where the broker listens, and what it tells clients to connect to.
 
 use std::{
+    io::ErrorKind,
     net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
     num::NonZeroU16,
     sync::Arc,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use apogee_broker::{
     remoting::Advertised,
     transport::{Certificate, Listener, Protocol},
@@ -74,8 +75,13 @@ pub async fn listen(
         Protocol::Remoting => "--remoting, or pass --remoting off",
         Protocol::Http => "--http, or pass --http off",
     };
-    let socket = TcpListener::bind(address).await.with_context(|| {
-        format!("cannot listen on {address}; stop what is using it, or choose another address with {flag}")
+    let socket = TcpListener::bind(address).await.map_err(|cause| {
+        let remedy = match cause.kind() {
+            ErrorKind::AddrInUse => "stop what is using it, or choose another address",
+            ErrorKind::PermissionDenied => "choose a port from 1024 up",
+            _ => "choose an address that this machine has",
+        };
+        anyhow!("cannot listen on {address}: {cause}; {remedy} with {flag}")
     })?;
     Ok(Listener::new(socket, protocol, certificate))
 }

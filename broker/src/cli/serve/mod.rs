@@ -64,8 +64,11 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, unknown_variables: &[String]) -> Result<()> {
         let log = self.monitoring.start_logging();
+        if !unknown_variables.is_empty() {
+            tracing::warn!("these variables are no settings: {}", unknown_variables.join(", "));
+        }
         self.start().map_err(|error| log.report(error))
     }
 
@@ -105,7 +108,9 @@ impl Args {
         let disk = Arc::new(FileDisk::open(&self.storage.data)?);
         let mut settings = self.limits.settings();
         settings.retention = self.storage.retention();
-        let (options, policy) = (self.storage.options(), self.security.policy()?);
+        let (mut options, policy) = (self.storage.options(), self.security.policy()?);
+        let files = self.config.iter().chain(self.security.files()).chain(self.set.files());
+        options.neighbours = self.storage.neighbours(files);
         let [remoting_address, http_address] =
             [&classic, &web].map(|port| port.as_ref().and_then(|port| port.local_addr().ok()));
         let gates = match set {

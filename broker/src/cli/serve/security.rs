@@ -36,6 +36,10 @@ pub struct Flags {
 }
 
 impl Flags {
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.tls_cert, &self.tls_key, &self.root_secret_file].into_iter().flatten()
+    }
+
     pub fn certificate(&self) -> Result<Arc<Certificate>> {
         let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) else {
             return Ok(Arc::default());

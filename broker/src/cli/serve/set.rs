@@ -52,6 +52,10 @@ fn election_timeout(text: &str) -> Result<Duration> {
 }
 
 impl Flags {
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.peer_secret_file, &self.peer_ca].into_iter().flatten()
+    }
+
     /// This node as its peers know it. `None` for a lone broker.
     pub fn own(&self) -> Result<Option<&Member>> {
         let Some(node) = self.node else {
@@ -118,7 +122,7 @@ impl Flags {
         let Some(path) = &self.peer_ca else {
             return Ok(ClientTlsConfig::new().with_native_roots());
         };
-        let pem = std::fs::read(path).with_context(|| format!("cannot read --peer-ca {path:?}"))?;
+        let pem = secret::read_authority(path)?;
         Ok(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)))
     }
 }

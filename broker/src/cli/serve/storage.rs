@@ -58,6 +58,17 @@ impl Flags {
         }
     }
 
+    /// The names in the data folder that are some of `files`, or folders that hold them.
+    pub fn neighbours<'a>(&self, files: impl Iterator<Item = &'a PathBuf>) -> Vec<String> {
+        let name = |file: &PathBuf| {
+            let file = std::path::absolute(file).ok()?;
+            let path = file.parent()?.canonicalize().ok()?.join(file.file_name()?);
+            let name = path.strip_prefix(self.data.canonicalize().ok()?).ok()?.iter().next()?;
+            Some(name.to_string_lossy().into_owned())
+        };
+        files.filter_map(name).collect()
+    }
+
     pub fn options(&self) -> Options {
         let flush = match self.flush {
             Flush::Sync => FlushMode::Sync,

@@ -5,7 +5,7 @@ mod damage;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use apogee_storage::StoreError;
 
 use super::{Connection, output::Format, progress::Progress, values};
@@ -61,6 +61,16 @@ fn rate(text: &str) -> Result<u64> {
 
 impl Command {
     pub fn run(self, connection: Connection) -> Result<()> {
+        if let Self::Restore { backup: from, data, .. } | Self::Salvage { damaged: from, data, .. } =
+            &self
+            && let Ok(from) = from.canonicalize()
+        {
+            ensure!(
+                data.canonicalize().ok() != Some(from),
+                "{} cannot be copied into itself; name a new or empty folder",
+                data.display()
+            );
+        }
         match self {
             Self::Backup { folder, rate, format } => connection
                 .run(async |session| copying::backup(session, &folder, rate, format).await),
