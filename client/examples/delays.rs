@@ -16,6 +16,10 @@ async fn main() -> Result<()> {
     client.send("reminders", Message::new("second").delay(Duration::from_millis(300))).await?;
     client.send("reminders", Message::new("first").ttl(Duration::from_secs(60))).await?;
 
+    let later = Message::new("never").delay(Duration::from_secs(60));
+    let sent = client.send("reminders", later).await?;
+    client.cancel_timer("reminders", &sent.id()).await?;
+
     let mut reminders = client.subscribe("reminders", "notifier").limit(3).await?;
     while let Some(reminder) = reminders.next().await {
         let reminder = reminder?;

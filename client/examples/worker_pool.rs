@@ -2,8 +2,6 @@
 //!
 //! Start `apogee serve`, then `cargo run -p apogee-client --example worker_pool`.
 
-use std::time::Duration;
-
 use apogee_client::{Message, Received, Result};
 
 #[tokio::main]
@@ -17,10 +15,16 @@ async fn main() -> Result<()> {
         }
     }
 
-    let handler = async |message: Received| -> Result<()> {
-        tokio::time::sleep(Duration::from_millis(10)).await;
-        println!("account {} {}", message.order_key().unwrap_or("?"), message.text()?);
-        Ok(())
+    // Handlers run side by side, so each call takes its own clone of what they share.
+    let shared = client.clone();
+    let handler = move |message: Received| {
+        let client = shared.clone();
+        async move {
+            let line =
+                format!("account {} {}", message.order_key().unwrap_or("?"), message.text()?);
+            println!("{line}");
+            client.send("audit", line).await.map(drop)
+        }
     };
     let accounts = client.subscribe("accounts", "projector").limit(12).await?;
     accounts.run(8, handler).until(tokio::signal::ctrl_c()).await

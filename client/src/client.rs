@@ -184,6 +184,17 @@ impl Client {
         self.0.connection.retry(Duration::ZERO, attempt).await
     }
 
+    /// Drops every pending delayed message of `topic` that has this id. Cancelling twice succeeds,
+    /// and once the message has fallen due it fails with [`AlreadyDue`](crate::ErrorCode::AlreadyDue).
+    pub async fn cancel_timer(&self, topic: &str, id: &str) -> Result<()> {
+        let attempt = |route: Route| async move {
+            let request = proto::CancelTimerRequest { topic: topic.into(), id: id.into() };
+            AdminClient::new(route.wire).cancel_timer(request).await?;
+            Ok(())
+        };
+        self.0.connection.retry(Duration::ZERO, attempt).await
+    }
+
     /// The generated client of the `Admin` service. Its calls follow a replica set's leader, but
     /// one that may have taken effect is not repeated.
     pub fn admin(&self) -> Admin {
