@@ -35,6 +35,7 @@ mod sdk_support;
 mod sdk_transactions;
 mod search;
 mod security;
+mod soak;
 mod timers;
 mod transactions;
 pub mod wire;
