@@ -6,8 +6,9 @@
 //! - The [`Sequencer`] settles each request against all that came before, and makes log entries.
 //! - The [`Ledger`] is the state that those entries build.
 //! - A [`Dispatcher`] decides which member of a group gets which message of a topic.
+//! - [`pulling`] has the rules for groups that read by offsets instead.
 //! - [`access`] says who a client is, and what it may do.
-//! - Groups that read by offsets have a [`roster`], queue [`locks`] and [`retry`] copies instead.
+//! - [`members`] says who belongs to a replica set.
 
 pub mod access;
 pub mod attendance;
@@ -21,19 +22,14 @@ pub mod index;
 pub mod intake;
 pub mod ledger;
 pub mod limits;
-pub mod locks;
 pub mod members;
 pub mod message_type;
 mod offset_set;
-pub mod offsets;
 pub mod priority;
-#[cfg(test)]
-mod pulling_tests;
+pub mod pulling;
 mod queues;
 pub mod record;
 pub mod retention;
-pub mod retry;
-pub mod roster;
 pub mod sequencer;
 
 pub use dispatcher::Dispatcher;

@@ -14,7 +14,8 @@ use crate::engine::{
     index,
     ledger::{SubscriptionName, Topic},
     limits::{self, LISTED_BYTES_MAX, LISTED_DEFAULT, LISTED_MAX},
-    push_range, retry,
+    pulling::retry,
+    push_range,
 };
 
 const REDRIVEN_AT_ONCE_MAX: usize = 4096;

@@ -12,7 +12,7 @@ use super::{Caller, Node, Whereabouts};
 use crate::engine::{
     Error, Result, Settings,
     access::{Access, Credentials, Ends, Need, SignIn},
-    roster::{Link, Notice},
+    pulling::roster::{Link, Notice},
 };
 use crate::replica::Replica;
 

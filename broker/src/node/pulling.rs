@@ -13,9 +13,11 @@ use crate::engine::{
     Error, Result,
     ledger::SubscriptionName,
     limits::{self, CLIENT_NAME_BYTES_MAX},
-    locks::QueueLocks,
-    offsets::Commits,
-    roster::{Heartbeat, Link, Notice, Rosters},
+    pulling::{
+        locks::QueueLocks,
+        offsets::Commits,
+        roster::{Heartbeat, Link, Notice, Rosters},
+    },
 };
 
 #[derive(Debug)]

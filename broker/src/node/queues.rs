@@ -13,8 +13,10 @@ use crate::engine::{
     index,
     ledger::Bounds,
     limits::LISTED_BYTES_MAX,
-    offsets,
-    roster::{Interest, Link},
+    pulling::{
+        offsets,
+        roster::{Interest, Link},
+    },
 };
 
 /// How many copies of one id or key a search looks at.
@@ -128,7 +130,7 @@ impl Node {
         Ok(self.resolve(topic, Some(start), Some(queue)).await?.first().map_or(0, |at| at.offset))
     }
 
-    /// When the message at each place was stored, if the topic has one there.
+    /// When the message at each place in a queue was stored, or the next if a salvage lost that.
     pub async fn stored_times(
         &self,
         topic: &str,
@@ -141,10 +143,8 @@ impl Node {
             Ok::<_, Error>((topic.id(), places))
         })?;
         let job = move |store: &Store| {
-            let time = |(queue, offset)| {
-                Ok(Timestamp(reads::fetch_one(store, id, queue, offset)?.stored_at_ms))
-            };
-            places.into_iter().map(|place| place.map(time).transpose()).collect()
+            let time = |(queue, offset)| Ok(store.time_of(id, queue, offset)?);
+            places.into_iter().map(|place| place.map_or(Ok(None), time)).collect()
         };
         self.log.read_cold(job).await
     }

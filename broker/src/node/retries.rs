@@ -1,4 +1,4 @@
-//! Takes back messages from groups that read by offsets. See [`crate::engine::retry`].
+//! Takes back messages from groups that read by offsets. See [`crate::engine::pulling::retry`].
 
 use apogee_proto::v1;
 use apogee_storage::Timestamp;
@@ -11,8 +11,8 @@ use crate::engine::{
     intake::{self, Terms},
     ledger::SubscriptionName,
     limits::RETRY_PREFIX,
+    pulling::retry::{Fate, SendBack, Wish},
     record::GroupSpec,
-    retry::{Fate, SendBack, Wish},
 };
 
 impl Node {

@@ -103,7 +103,7 @@ pub mod property {
     pub const PRODUCER_GROUP: &str = "PGROUP";
     pub const CHECK_AFTER_SECONDS: &str = "CHECK_IMMUNITY_TIME_IN_SECONDS";
     pub const CHECKS: &str = "TRANSACTION_CHECK_TIMES";
-    pub const FIRST_TOPIC: &str = crate::engine::retry::FIRST_TOPIC;
+    pub const FIRST_TOPIC: &str = crate::engine::pulling::retry::FIRST_TOPIC;
     pub const FIRST_COPY: &str = "ORIGIN_MESSAGE_ID";
     pub const REPLY_TO: &str = "REPLY_TO_CLIENT";
     pub const REPLIED_AT_MS: &str = "PUSH_REPLY_TIME";

@@ -33,7 +33,7 @@ use super::{
     signature,
 };
 use crate::{
-    engine::roster::{Link, SILENCE_MAX},
+    engine::pulling::roster::{Link, SILENCE_MAX},
     transport::Stream,
 };
 

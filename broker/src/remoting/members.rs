@@ -20,7 +20,7 @@ use crate::{
         access::Need,
         dispatcher::Identity,
         limits::abridged,
-        roster::{self, Interest, Profile},
+        pulling::roster::{self, Interest, Profile},
     },
     node::GroupQueue,
 };

@@ -41,7 +41,7 @@ use self::{
     session::{Directory, Session},
 };
 use crate::{
-    engine::roster::Link,
+    engine::pulling::roster::Link,
     node::{Gate, Gates},
     transport::Listener,
 };

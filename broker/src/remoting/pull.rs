@@ -31,7 +31,7 @@ use crate::{
         filter::{Filter, Test},
         ledger::{Bounds, SubscriptionName},
         limits,
-        roster::Interest,
+        pulling::roster::Interest,
     },
     node::{GroupQueue, QueueState, Watcher},
 };

@@ -22,7 +22,7 @@ use crate::{
         Sequencer,
         access::Need,
         limits::RETRY_PREFIX,
-        retry::{SendBack, Wish},
+        pulling::retry::{SendBack, Wish},
     },
     node::{Pending, Repeats},
 };

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     engine::{
         limits::CLIENT_NAME_BYTES_MAX,
-        roster::{Link, Notice},
+        pulling::roster::{Link, Notice},
     },
     node::Caller,
     transport::Ends,

@@ -9,8 +9,8 @@ use crate::engine::{
     filter::Filter,
     ledger::SubscriptionName,
     limits::{ATTRIBUTE_BYTES_MAX, DEAD_LETTER_PREFIX, QUEUES_MAX, RETRY_PREFIX},
+    pulling::retry::Fate,
     record::{Change, GroupSpec, Locked, TopicSpec},
-    retry::Fate,
 };
 
 impl Sequencer {

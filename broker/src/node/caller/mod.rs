@@ -20,7 +20,7 @@ use super::{Gate, Node, Pending};
 use crate::engine::{
     Error, Ledger, Result, Sequencer, Settings,
     access::{self, Grant, Need, Principal},
-    roster::Rosters,
+    pulling::roster::Rosters,
 };
 
 #[derive(Clone, Debug)]

@@ -13,8 +13,10 @@ use crate::{
         access::Need,
         filter::Filter,
         limits::RETRY_PREFIX,
-        retry::SendBack,
-        roster::{Heartbeat, Link},
+        pulling::{
+            retry::SendBack,
+            roster::{Heartbeat, Link},
+        },
     },
     node::{GroupQueue, Pending, PullTerms, QueueState, Sought, Watcher},
 };

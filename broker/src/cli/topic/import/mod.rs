@@ -28,7 +28,7 @@ use serde_json::json;
 use tokio::{runtime::Handle, sync::mpsc};
 
 use self::line::Line;
-use super::{
+use crate::cli::{
     Session,
     lines::{Lines, LinesError},
     output::{self, Format, count},

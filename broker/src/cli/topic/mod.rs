@@ -1,5 +1,8 @@
 //! `apogee topic`.
 
+mod export;
+mod import;
+
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -12,7 +15,6 @@ use super::{
     Session,
     confirm::Confirmation,
     edit::{Changes, EditFlags},
-    export, import,
     output::{self, Format, ListFormat, Listed, Table, count},
     retention::{self, RetentionFlags},
     values,

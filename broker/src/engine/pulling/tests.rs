@@ -9,13 +9,11 @@ use apogee_storage::{Replay, Timestamp};
 use prost::Message as _;
 
 use super::{
-    Ledger, Sequencer,
-    dispatcher::Identity,
-    ledger::SubscriptionName,
     locks::QueueLocks,
     offsets::begins_at_first,
     roster::{Heartbeat, Link, Rosters},
 };
+use crate::engine::{Ledger, Sequencer, dispatcher::Identity, ledger::SubscriptionName};
 
 const NAME: SubscriptionName<'_> = SubscriptionName { group: "g", topic: "t", member: "" };
 const DAY_MS: u64 = 86_400_000;

@@ -11,7 +11,9 @@ use apogee_proto::v1::{
 use apogee_storage::{QueueId, Run};
 use prost::Message as _;
 
-use super::{QueueKind, Settings, copies::Copies, index, limits::RETRY_PREFIX, record::GroupSpec};
+use crate::engine::{
+    QueueKind, Settings, copies::Copies, index, limits::RETRY_PREFIX, record::GroupSpec,
+};
 
 /// The delay level of a first retry. Each later one waits a level longer.
 const FIRST_LEVEL: u32 = 3;
@@ -51,7 +53,7 @@ impl SendBack {
         let is_retry = stored.topic.strip_prefix(RETRY_PREFIX) == Some(&self.group);
         let origin = message.origin.take().filter(|_| is_retry).unwrap_or_else(|| v1::Origin {
             topic: (message.properties.get(FIRST_TOPIC).filter(|_| is_retry))
-                .map_or(stored.topic, |first| super::limits::abridged(first)),
+                .map_or(stored.topic, |first| crate::engine::limits::abridged(first)),
             queue: stored.queue,
             offset: stored.offset,
             stored_at_ms: stored.stored_at_ms,

@@ -11,10 +11,10 @@ use std::{
 
 use apogee_storage::QueueId;
 
-use super::{
+use super::roster::Link;
+use crate::engine::{
     GroupId, Ledger, Result, Sequencer, SubscriptionId,
     ledger::{Subscription, SubscriptionName},
-    roster::Link,
 };
 
 const LEASE: Duration = Duration::from_mins(1);

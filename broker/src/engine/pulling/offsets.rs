@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use apogee_storage::Timestamp;
 
-use super::{clock::later, ledger::Subscription};
+use crate::engine::{clock::later, ledger::Subscription};
 
 /// How long a queue counts as young after its first message.
 const YOUNG: Duration = Duration::from_hours(24);

@@ -17,7 +17,7 @@ use std::{
 
 use apogee_proto::v1;
 
-use super::{
+use crate::engine::{
     Error, Result,
     dispatcher::Identity,
     filter::Filter,

@@ -7,7 +7,7 @@ use apogee_client::proto::{PullRequest, QueueRange, Run};
 use apogee_proto::{MessageView, batch, message_id};
 use serde::Serialize;
 
-use super::{
+use crate::cli::{
     Session,
     output::{self, count},
     progress::Progress,
