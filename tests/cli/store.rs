@@ -12,6 +12,7 @@ use tempfile::TempDir;
 use super::{Shell, numbered_lines, words};
 use crate::{
     harness::{Broker, Finished, Process, Signal, apogee, run, wait_for},
+    remoting_wire::Socket,
     security::Secured,
 };
 
@@ -221,6 +222,8 @@ fn a_salvage_leaves_a_hole_that_it_names_and_that_every_kind_of_reader_passes() 
     let lost = |offset, groups: &[&str]| json!({"topic": "log", "queue": 0, "offset": offset, "count": 1, "unfinished_by": groups});
     assert_eq!(report["lost_messages"], json!([lost(2, &["slow"]), lost(5, &["quick", "slow"])]));
     assert_eq!([&report["messages"], &report["more_may_be_lost"]], [&json!(4), &json!(false)]);
+    let stats = Socket::to(&saved).call(202, json!({"topic": "log"}), b"").succeeded();
+    assert!(String::from_utf8_lossy(&stats.body).contains(r#""maxOffset":6"#));
     assert_eq!(saved.json("send log golf --order-key k --property p=1")["offset"], 6);
     let all = ["alpha", "bravo", "delta", "echo", "golf"];
     for (flags, expected) in [
@@ -236,6 +239,8 @@ fn a_salvage_leaves_a_hole_that_it_names_and_that_every_kind_of_reader_passes() 
         assert_eq!(saved.run(&line).lines(), expected, "{line}");
     }
     assert!(["new", "slow", "quick"].iter().all(|group| saved.progress(group)["lag"] == 0));
+    let found = saved.json("message find log --offset 1 --limit 9");
+    assert!(found.as_array().unwrap().iter().map(|found| &found["body"]).eq(&all[1..]));
     let exported = saved.run("topic export log").json_values();
     assert!(exported.iter().map(|line| &line["offset"]).eq(&[0, 1, 3, 4, 6]));
 }

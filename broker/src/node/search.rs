@@ -11,7 +11,7 @@ use crate::engine::{
     excerpt::Single,
     filter::Filter,
     index,
-    ledger::{Ending, Subscription},
+    ledger::{Bounds, Ending, Subscription},
     limits::{self, LISTED_BYTES_MAX, LISTED_DEFAULT, LISTED_MAX},
     record::{Event, EventKind},
 };
@@ -78,7 +78,14 @@ impl Node {
                     first(filed(store, &topics, index::lookup_key(&key), &is_kept, has_key), limit)?
                 }
                 By::Offset(_) | By::TimeMs(_) => {
-                    onwards(store, topics[0], &starts, is_kept, limit)?
+                    let bounds = |queue| {
+                        node.log
+                            .ledger()
+                            .topic(topics[0])
+                            .map(|topic| topic.bounds(queue))
+                            .unwrap_or_default()
+                    };
+                    onwards(store, topics[0], &starts, bounds, limit)?
                 }
             };
             let mut found = Vec::new();
@@ -303,14 +310,18 @@ fn onwards(
     store: &Store,
     topic: TopicId,
     starts: &[v1::Cursor],
-    is_kept: impl Fn(TopicId, QueueId, u64) -> bool,
+    bounds: impl Fn(QueueId) -> Bounds,
     limit: usize,
 ) -> Result<Vec<Match>> {
     let next = |queue, offset| {
-        let run = is_kept(topic, queue, offset)
-            .then(|| reads::fetch_one(store, topic, queue, offset))
+        let Bounds { low, end } = bounds(queue);
+        let mut stored =
+            reads::first_stored(store, topic, queue, u64::clamp(offset, low, end)..end, 1)?;
+        let run = stored
+            .next()
+            .map(|offset| reads::fetch_one(store, topic, queue, offset))
             .transpose()?;
-        Ok::<_, Error>(run.map(|run| Reverse((run.number, queue, offset))))
+        Ok::<_, Error>(run.map(|run| Reverse((run.number, queue, run.offset))))
     };
     let heads =
         starts.iter().filter_map(|start| next(QueueId(start.queue), start.offset).transpose());
