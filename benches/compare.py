@@ -3,148 +3,209 @@
 
 import argparse
 import os
+import platform
+import re
 import signal
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from comparison import (
-    apogee,
+    apogee_node,
     apogee_set,
     install,
     kafka,
     nats,
+    outside,
+    page,
     rabbitmq,
-    report,
     rocketmq,
     rocketmq_grpc,
-    rocketmq_server,
+    tables,
 )
-from comparison.model import BenchmarkError, Plan, Row
-from comparison.process import isolate_network
+from comparison.model import BenchmarkError, Broker, Plan
+from comparison.parts import PARTS, Part
+from comparison.process import isolate_network, output_of
+from comparison.results import Results, Run
+from comparison.turn import Turn, fail
 
-BROKERS = (
-    "apogee",
-    "nats",
-    "rabbitmq",
-    "kafka",
-    "rocketmq",
-    "apogee-remoting",
-    "rocketmq-grpc",
-    "apogee-grpc",
-)
-CLUSTERED = ("apogee", "nats", "rabbitmq", "kafka")
-WORKLOADS = list(apogee.COUNTS | apogee_set.COUNTS | rocketmq.COUNTS | rocketmq_grpc.COUNTS)
+CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 
 
-def some_of(known: Sequence[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        names = text.split(",")
-        for name in names:
-            if name not in known:
-                raise argparse.ArgumentTypeError(f"no {name!r}; choose from {', '.join(known)}")
-        return [name for name in known if name in names]
+@dataclass
+class Options:
+    parts: list[str]
+    brokers: list[str] | None
+    workloads: list[str] | None
+    also: list[tuple[str, str]]
+    rounds: int | None
+    scale: float
+    apogee: Path | None
+    cache: Path
+    data: Path | None
+    publish: bool
+    redraw: bool
+    json: bool
 
-    return parse
+
+@dataclass
+class Errand:
+    """What is asked of one part."""
+
+    name: str
+    part: Part
+    workloads: list[str]
+    names: list[str]
+    brokers: list[Broker]
+    """Those of `names` that could be installed."""
+    results: Results
 
 
-def parse_arguments() -> argparse.Namespace:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apogee-benches"
+def parse_options() -> Options:
+    def names(text: str) -> list[str]:
+        return text.split(",")
+
+    def named_command(text: str) -> tuple[str, str]:
+        if not (found := re.fullmatch(r"(?!apogee)([a-z0-9-]+)=(.+)", text)):
+            raise argparse.ArgumentTypeError("give NAME=COMMAND, with a peer's name in lower case")
+        return found[1], found[2]
+
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apogee-benches"
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
-    for flag, known in (("--brokers", BROKERS), ("--workloads", WORKLOADS)):
-        option(flag, type=some_of(known), default=known, metavar="A,B", help=", ".join(known))
-    option("--nodes", type=int, choices=(1, 3), default=1, help="3 compares replicated clusters")
-    option("--repeat", type=int, default=1, metavar="N", help="run N rounds and print medians")
+    option("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; all by default")
+    option("--brokers", type=names, metavar="A,B", help="run only these")
+    option("--workloads", type=names, metavar="A,B", help="run only these")
+    also = "add to the headline a broker that COMMAND starts and loads; see comparison/outside.py"
+    option(
+        "--also", type=named_command, action="append", default=[], metavar="NAME=COMMAND", help=also
+    )
+    option(
+        "--rounds", type=int, metavar="N", help="3 for the headline and 1 for the rest by default"
+    )
     option("--scale", type=float, default=1, help="multiply message counts; 0.02 is a smoke test")
     option("--apogee", type=Path, metavar="BINARY", help="measure this binary, and build none")
-    option("--cache", type=Path, default=cache, metavar="DIR", help=f"for the peers ({cache})")
+    option("--cache", type=Path, default=home, metavar="DIR", help=f"for the peers ({home})")
     option("--data", type=Path, metavar="DIR", help="on the disk to measure (the cache folder)")
-    formats = parser.add_mutually_exclusive_group()
-    formats.add_argument("--json", action="store_true", help="print JSON, with every round")
-    formats.add_argument("--markdown", action="store_true", help="print Markdown tables")
-    arguments = parser.parse_args()
-    if arguments.repeat < 1 or not arguments.scale > 0:
-        parser.error("--repeat and --scale must be above 0")
-    if arguments.nodes > 1:
-        arguments.brokers = [name for name in arguments.brokers if name in CLUSTERED]
-        arguments.workloads = [name for name in arguments.workloads if name in apogee_set.COUNTS]
-    return arguments
+    option(
+        "--publish", action="store_true", help="save the figures, and rewrite the docs with them"
+    )
+    option("--redraw", action="store_true", help="only rewrite the docs, from the saved figures")
+    option("--json", action="store_true", help="print each part as JSON, with every round")
+    options = Options(**vars(parser.parse_args()))
+
+    def check(given: Iterable[str] | None, known: Iterable[str]) -> None:
+        known = dict.fromkeys(known)
+        for name in set(given or ()).difference(known):
+            parser.error(f"no {name!r}; choose from {', '.join(known)}")
+
+    check(options.parts, PARTS)
+    options.parts = options.parts or list(PARTS)
+    parts = [PARTS[name] for name in options.parts]
+    check(options.brokers, [*(name for it in parts for name in it.brokers), *dict(options.also)])
+    check(options.workloads, (name for part in parts for name in part.workloads))
+    if options.rounds is not None and options.rounds < 1 or not options.scale > 0:
+        parser.error("--rounds and --scale must be above 0")
+    return options
 
 
-def prepare(
-    name: str, cache: Path, binary: Path | None, nodes: int
-) -> tuple[Path, Callable[[Plan], Iterator[Row]]]:
-    """Installs what a broker's turn needs. Returns its home, and what runs it."""
-    match name:
-        case "apogee":
-            return binary or install.apogee(), apogee.run if nodes == 1 else apogee_set.run
-        case "nats":
-            return install.nats(cache), nats.run
-        case "rabbitmq":
-            return install.rabbitmq(cache), rabbitmq.run
-        case "kafka":
-            return install.kafka(cache), kafka.run
-        case "rocketmq":
-            return rocketmq_server.install(cache), rocketmq.run
-        case "rocketmq-grpc":
-            run = partial(rocketmq_grpc.run, rocketmq_grpc.install_sdk(cache))
-            return rocketmq_server.install(cache, proxy=True), run
-        case "apogee-grpc":
-            run = partial(rocketmq_grpc.run_on_apogee, rocketmq_grpc.install_sdk(cache))
-            return binary or install.apogee(), run
-        case _:
-            run = partial(rocketmq.run_on_apogee, binary or install.apogee())
-            return rocketmq_server.install(cache), run
+def prepare(name: str, options: Options, binary: Callable[[], Path]) -> Errand:
+    """Installs what a part needs."""
+    part, home = PARTS[name], options.cache.resolve()
+    makers: dict[str, Callable[[], Broker]] = {
+        "apogee": lambda: (apogee_node if part.nodes == 1 else apogee_set).broker(binary()),
+        "nats": lambda: nats.broker(home, part.nodes),
+        "rabbitmq": lambda: rabbitmq.broker(home),
+        "kafka": lambda: kafka.broker(home, part.nodes),
+        "rocketmq": lambda: rocketmq.broker(home),
+        "rocketmq-grpc": lambda: rocketmq_grpc.broker(home),
+        "apogee-remoting": lambda: rocketmq.apogee_in_its_place(home, binary()),
+        "apogee-grpc": lambda: rocketmq_grpc.apogee_in_its_place(home, binary()),
+    }
+    also = dict(options.also) if name == "headline" else {}
+    names = [*part.brokers[:-1], *also, part.brokers[-1]]
+    names = [it for it in names if it in (options.brokers or names)]
+    workloads = [it for it in part.workloads if it in (options.workloads or part.workloads)]
+    errand = Errand(name, part, workloads, names, [], Results())
+    for broker in names if workloads else ():
+        try:
+            made = outside.broker(broker, also[broker]) if broker in also else makers[broker]()
+            errand.brokers.append(made)
+        except (BenchmarkError, OSError) as error:
+            fail(errand.results, broker, workloads, error)
+    return errand
 
 
-def measure(arguments: argparse.Namespace) -> Iterator[Row]:
-    cache: Path = arguments.cache.resolve()
-    data: Path = (arguments.data or cache).resolve()
-    cache.mkdir(parents=True, exist_ok=True)
-    data.mkdir(parents=True, exist_ok=True)
-    # Installing comes first, so that no compiler runs between two measurements.
-    binary = arguments.apogee and arguments.apogee.resolve()
-    turns = {name: prepare(name, cache, binary, arguments.nodes) for name in arguments.brokers}
-    if "rocketmq-grpc" in turns:
+def run(errand: Errand, options: Options, data: Path) -> None:
+    began, results, rounds = time.monotonic(), errand.results, options.rounds or errand.part.rounds
+    results.runs.append(Run(time.strftime("%F"), machine(data), rounds, options.scale))
+    plan = Plan(data, options.scale, errand.part.nodes)
+    try:
+        for broker in errand.brokers:
+            Turn(broker, plan, errand.workloads, rounds, results).take()
+    finally:
+        met = [target for target in errand.part.targets(results) if target.value is not None]
+        text = f"{tables.of_rows(results)}\n\n{tables.of_targets(met)}\n"
+        print(results.to_json() if options.json else text, flush=True)
+    print(f"{errand.name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
+    if options.publish:
+        file = page.file_of(errand.name)
+        if options.brokers or options.workloads:
+            results = Results.load(file).amended(results, errand.names, errand.workloads)
+        file.write_text(results.to_json())
+        page.redraw()
+
+
+def level_network() -> None:
+    """Gives every broker Reno, which Apogee asks for on loopback. BBR's pacing would slow peers."""
+    try:
         isolate_network()
-    for _ in range(arguments.repeat):
-        for name, (home, run) in turns.items():
-            with tempfile.TemporaryDirectory(prefix=f"data-{name}-", dir=data) as folder:
-                plan = Plan(
-                    home, Path(folder), arguments.workloads, arguments.scale, arguments.nodes
-                )
-                for row in run(plan):
-                    print(report.progress(row), file=sys.stderr)
-                    yield row
-            # One broker's deleted files must not be the next one's disk traffic.
-            os.sync()
+        CONGESTION_CONTROL.write_text("reno")
+    except (BenchmarkError, OSError) as error:
+        print(f"warning: peers keep this machine's TCP settings: {error}", file=sys.stderr)
+
+
+def machine(data: Path) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+    memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
+    file_system = output_of(["df", "--output=fstype", data]).split()[-1]
+    kernel = ".".join(platform.release().split(".")[:2])
+    tcp = CONGESTION_CONTROL.read_text().strip()
+    return f"{cores} with {memory_gib:.0f} GiB, {file_system}, Linux {kernel} and TCP {tcp}"
 
 
 def main() -> int:
-    arguments = parse_arguments()
+    options = parse_options()
     # These unwind as Ctrl-C does, which ends the brokers and deletes their data.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    rows: list[Row] = []
-    failure = None
-    try:
-        # This keeps the rows that were measured before a failure.
-        rows.extend(measure(arguments))
-    except (BenchmarkError, OSError) as error:
-        failure = str(error)
-    except KeyboardInterrupt:
-        failure = "interrupted"
-    if arguments.json:
-        print(report.as_json(rows, failure, arguments.nodes))
-    elif rows:
-        print(report.as_tables(rows, arguments.nodes, markdown=arguments.markdown))
-    if failure:
-        print(f"error: {failure}", file=sys.stderr)
-    return 1 if failure else 0
+    if options.redraw:
+        page.redraw()
+        return 0
+    data = (options.data or options.cache).resolve()
+    for folder in (options.cache, data):
+        folder.mkdir(parents=True, exist_ok=True)
+    binary = cache(lambda: options.apogee.resolve() if options.apogee else install.apogee())
+    # Installing comes first, so that no compiler runs between two measurements.
+    errands = [prepare(name, options, binary) for name in options.parts]
+    level_network()
+    for errand in errands:
+        if errand.names and errand.workloads:
+            run(errand, options, data)
+    failures = [(errand.name, it) for errand in errands for it in errand.results.failures]
+    for part, it in failures:
+        print(f"FAILED in {part}: {it.broker} {it.workload}: {it.cause}", file=sys.stderr)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit("error: interrupted")
+    except (BenchmarkError, OSError) as failure:
+        sys.exit(f"error: {failure}")

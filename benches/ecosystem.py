@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from comparison.install import _run, _unless_installed
+from comparison.install import run_tool, unless_installed
 from comparison.model import BenchmarkError
 from comparison.process import LOOPBACK, free_ports, output_of, start
 from differential import APOGEE_FLAGS, PROJECT, ROOT, build_apogee
@@ -56,7 +56,7 @@ def java(run: Run, name: str, environment: Mapping[str, str] | None = None) -> N
     """Builds and runs a program, which checks itself and may ask for a kill or a start."""
     output = run.cache / "ecosystem"
     maven = ["mvn", "--batch-mode", "--quiet", f"--file={SOURCES}/{name}.xml"]
-    _run([*maven, f"-Doutput={output}", "compile"], SOURCES)
+    run_tool([*maven, f"-Doutput={output}", "compile"], SOURCES)
     options = [f"@{PROJECT}/java.options", f"-Duser.home={run.data}"]
     classes = f"{output}/{name}/classes:{(output / name / 'classpath').read_text()}"
     variables = {**run.broker.environment, "ROCKETMQ_HOME": str(run.data), **(environment or {})}
@@ -88,11 +88,11 @@ def canal(run: Run) -> None:
 def mysql(run: Run) -> Iterator[int]:
     """An empty database `shop`, and a user `canal` who may do anything. Yields the port."""
     home = run.cache / f"mysql-{MYSQL}"
-    with _unless_installed(home) as missing:
+    with unless_installed(home) as missing:
         if missing:
             create = ["micromamba", "create", "--yes", f"--prefix={home}/server"]
             channel = ["--override-channels", "--channel=conda-forge"]
-            _run([*create, *channel, f"mysql-server={MYSQL}"], home)
+            run_tool([*create, *channel, f"mysql-server={MYSQL}"], home)
     server = [
         f"{home}/server/bin/mysqld",
         "--no-defaults",

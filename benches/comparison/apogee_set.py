@@ -7,51 +7,52 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from .apogee import Server
-from .model import Plan, Row
+from .model import Broker, Job, Plan, Row
 from .process import LOOPBACK, Child, free_ports, output_of, start
 
 COUNTS = {
-    "lone": 10_000,
-    "many": 400_000,
-    "bulk": 1_500_000,
-    "drain": 1_500_000,
-    "many-dead": 400_000,
-    "many-slow": 400_000,
-    "bulk-dead": 1_500_000,
-    "bulk-slow": 1_500_000,
+    "lone": 5_000,
+    "many": 300_000,
+    "bulk": 1_000_000,
+    "drain": 1_000_000,
+    "many-dead": 300_000,
+    "many-slow": 300_000,
+    "bulk-dead": 1_000_000,
+    "bulk-slow": 1_000_000,
     "kill": 0,
     "handover": 0,
 }
 # A slow follower runs for this share of each period.
 SLOW_SHARE, SLOW_PERIOD_SECONDS = 0.1, 0.1
-FAILOVERS = 5
+FAILOVERS = 3
 
 
-def run(plan: Plan) -> Iterator[Row]:
-    for workload, count in plan.counts(COUNTS).items():
-        if workload in ("kill", "handover"):
-            pause_ms = max(_pause_ms(plan, workload) for _ in range(FAILOVERS))
-            yield Row("apogee", workload, ready_ms=pause_ms)
-            continue
-        base, _, trouble = workload.partition("-")
-        with _serve(plan) as (leader, followers), ExitStack() as troubles:
-            if trouble == "dead":
-                followers.pop().kill()
-            elif trouble == "slow":
-                troubles.enter_context(_slowed(followers[0]))
-            leader.child.companions = followers
-            rows = leader.bench(base, count)
-        yield from (replace(row, workload=workload) for row in rows)
-        os.sync()
+def broker(binary: Path) -> Broker:
+    return Broker("apogee", lambda plan: nullcontext(partial(_measure, binary, plan)), COUNTS)
+
+
+def _measure(binary: Path, plan: Plan, job: Job) -> list[Row]:
+    if job.workload in ("kill", "handover"):
+        pause_ms = max(_pause_ms(binary, plan, job.workload) for _ in range(FAILOVERS))
+        return [Row("apogee", job.workload, ready_ms=pause_ms)]
+    base, _, trouble = job.workload.partition("-")
+    with serve(binary, plan) as (leader, followers), ExitStack() as troubles:
+        if trouble == "dead":
+            followers.pop().kill()
+        elif trouble == "slow":
+            troubles.enter_context(_slowed(followers[0]))
+        leader.child.companions = followers
+        return [replace(row, workload=job.workload) for row in leader.bench(base, job.count)]
 
 
 @contextmanager
-def _serve(plan: Plan) -> Iterator[tuple[Server, list[Child]]]:
+def serve(binary: Path, plan: Plan) -> Iterator[tuple[Server, list[Child]]]:
     """The leader, whose commands are given every node's address, and the followers."""
     addresses = {node: f"{LOOPBACK}:{port}" for node, port in enumerate(free_ports(plan.nodes), 1)}
     peers = ",".join(f"{node}={address}" for node, address in addresses.items())
@@ -59,19 +60,19 @@ def _serve(plan: Plan) -> Iterator[tuple[Server, list[Child]]]:
         children: dict[int, Child] = {}
         for node in addresses:
             options = [f"--node={node}", f"--peers={peers}", f"--data={Path(folder, str(node))}"]
-            command = [str(plan.home), "serve", *options, "--remoting=off", "--http=off"]
+            command = [str(binary), "serve", *options, "--remoting=off", "--http=off"]
             children[node] = running.enter_context(start(command))
             children[node].read_line()
             children[node].require_loopback()
         everyone = ",".join(addresses.values())
 
         def leader() -> int:
-            status = output_of([plan.home, "cluster", "status", "--json", "--server", everyone])
+            status = output_of([binary, "cluster", "status", "--json", "--server", everyone])
             return int(json.loads(status).get("leader") or 0)
 
         children[1].wait_until("elect a leader", lambda: leader() != 0)
         first = children.pop(leader())
-        yield Server(first, plan.home, everyone, "", 0, ""), list(children.values())
+        yield Server(first, binary, everyone, "", 0, ""), list(children.values())
 
 
 @contextmanager
@@ -93,10 +94,10 @@ def _slowed(child: Child) -> Iterator[None]:
         thread.join()
 
 
-def _pause_ms(plan: Plan, workload: str) -> float:
+def _pause_ms(binary: Path, plan: Plan, workload: str) -> float:
     """The longest that a lone send waits while the lead passes on. Every send is checked."""
-    with _serve(plan) as (leader, _):
-        command = leader.command("bench", "lone", "--duration=3s", "--json", "--step")
+    with serve(binary, plan) as (leader, _):
+        command = leader.command("bench", "lone", "--duration=1.5s", "--json", "--step")
         with start(command) as load:
             load.read_line()
             load.tell("")

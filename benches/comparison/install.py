@@ -21,45 +21,40 @@ SOURCES = Path(__file__).resolve().parent
 def apogee() -> Path:
     print("building Apogee", file=sys.stderr)
     build = "cargo build --release --locked --bin apogee --message-format json-render-diagnostics"
-    messages = map(json.loads, _run(build.split(), SOURCES).splitlines())
+    messages = map(json.loads, run_tool(build.split(), SOURCES).splitlines())
     return next(Path(each["executable"]) for each in messages if each.get("executable"))
 
 
 def nats(cache: Path) -> Path:
     home = cache / f"nats-{NATS}-{NATS_CLI}"
-    with _unless_installed(home) as missing:
+    with unless_installed(home) as missing:
         if missing:
             for package in (f"nats-server/v2@v{NATS}", f"natscli/nats@v{NATS_CLI}"):
-                _run(["go", "install", f"github.com/nats-io/{package}"], home, GOBIN=home)
+                run_tool(["go", "install", f"github.com/nats-io/{package}"], home, GOBIN=home)
     return home
 
 
 def rabbitmq(cache: Path) -> Path:
     home = cache / f"rabbitmq-{RABBITMQ}-{PERF_TEST}"
-    with _unless_installed(home) as missing:
+    with unless_installed(home) as missing:
         if missing:
             create = ["micromamba", "create", "--yes", "--prefix", str(home / "server")]
             channel = ["--override-channels", "--channel", "conda-forge"]
-            _run([*create, *channel, f"rabbitmq-server={RABBITMQ}"], home)
-            _copy_jars(home, "com.rabbitmq", "perf-test", PERF_TEST)
+            run_tool([*create, *channel, f"rabbitmq-server={RABBITMQ}"], home)
+            copy_jars(home, "com.rabbitmq", "perf-test", PERF_TEST)
     return home
 
 
 def kafka(cache: Path) -> Path:
     home = cache / f"kafka-{KAFKA}"
-    with _unless_installed(home) as missing:
+    with unless_installed(home) as missing:
         if missing:
-            _copy_jars(home, "org.apache.kafka", "kafka_2.13", KAFKA)
+            copy_jars(home, "org.apache.kafka", "kafka_2.13", KAFKA)
     return home
 
 
-def java(home: Path, *options: str) -> list[str]:
-    """The start of a command that runs a class with the jars of `home`, and with JMX off."""
-    return ["java", "-Djava.net.preferIPv4Stack=true", *options, "-cp", f"{home}/jars/*"]
-
-
 @contextmanager
-def _unless_installed(home: Path) -> Iterator[bool]:
+def unless_installed(home: Path) -> Iterator[bool]:
     """The mark is written last, so an interrupted install is done again."""
     mark = home / "installed"
     if not mark.exists():
@@ -69,7 +64,7 @@ def _unless_installed(home: Path) -> Iterator[bool]:
     mark.touch()
 
 
-def _copy_jars(home: Path, group: str, artifact: str, version: str) -> None:
+def copy_jars(home: Path, group: str, artifact: str, version: str) -> None:
     (home / "pom.xml").write_text(f"""\
 <project>
   <modelVersion>4.0.0</modelVersion>
@@ -80,9 +75,9 @@ def _copy_jars(home: Path, group: str, artifact: str, version: str) -> None:
 </project>
 """)
     goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", "-DoutputDirectory=jars"]
-    _run(["mvn", "--batch-mode", "--quiet", *goal], home)
+    run_tool(["mvn", "--batch-mode", "--quiet", *goal], home)
 
 
-def _run(command: Command, folder: Path, **environment: Path) -> str:
+def run_tool(command: Command, folder: Path, **environment: Path) -> str:
     with start(command, folder=folder, environment=environment, stdin=subprocess.DEVNULL) as child:
         return child.finish(limit_seconds=1800)

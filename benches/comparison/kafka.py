@@ -2,23 +2,29 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
-from .install import SOURCES, java
-from .meter import idle_row, timed_phases
-from .model import Plan, Row, body_bytes
+from . import install, jvm
+from .meter import idle_row
+from .model import Broker, Measure, Plan
 from .process import LOOPBACK, free_ports, output_of, start
 
 COUNTS = {
-    "lone": 10_000,
-    "many": 300_000,
-    "bulk": 800_000,
-    "small": 4_000_000,
-    "async": 800_000,
-    "read": 2_000_000,
-    "drain": 700_000,
+    "empty": 0,
+    "lone": 3_000,
+    "many": 120_000,
+    "bulk": 400_000,
+    "small": 2_000_000,
+    "async": 600_000,
+    "read": 1_200_000,
+    "drain": 400_000,
+    "delivery": 0,
 }
+# The compiler goes by calls, and lone makes the fewest.
+WARM_UP = {name: count // 2 for name, count in COUNTS.items() if count}
+WARM_UP |= {"lone": 20_000, "delivery": 50_000}
 # Those of Kafka's own start script.
 BROKER_OPTIONS = (
     "-Xms1G",
@@ -31,33 +37,37 @@ BROKER_OPTIONS = (
 )
 
 
-def run(plan: Plan) -> Iterator[Row]:
-    counts = plan.counts(COUNTS)
-    if not counts and "empty" not in plan.workloads:
-        return
+def broker(cache: Path, nodes: int) -> Broker:
+    session = partial(_session, install.kafka(cache))
+    if nodes == 1:
+        return Broker("kafka", session, COUNTS, WARM_UP)
+    # Three JVMs on one machine are several times slower at these.
+    counts = COUNTS | {"lone": 1_000, "many": 50_000, "bulk": 250_000}
+    return Broker("kafka", session, counts, WARM_UP | {"lone": 6_000, "many": 100_000})
+
+
+@contextmanager
+def _session(home: Path, plan: Plan) -> Iterator[Measure]:
     ports = free_ports(2 * plan.nodes)
-    ports, controller_ports = ports[: plan.nodes], ports[plan.nodes :]
-    files = [_format(plan, node, port, controller_ports) for node, port in enumerate(ports)]
+    ports, controllers = ports[: plan.nodes], ports[plan.nodes :]
+    files = [_format(home, plan, node, port, controllers) for node, port in enumerate(ports)]
 
     began = time.perf_counter()
     with ExitStack() as running:
-        command = [*java(plan.home, *BROKER_OPTIONS), "kafka.Kafka"]
+        command = [*jvm.java(home, *BROKER_OPTIONS), "kafka.Kafka"]
         servers = [running.enter_context(start([*command, file], stdout=None)) for file in files]
         for server, port in zip(servers, ports, strict=True):
             server.wait_for_port(port)
         server, *server.companions = servers
-        if "empty" in plan.workloads:
-            yield idle_row("kafka", server, time.perf_counter() - began)
+        idle = idle_row("kafka", server, time.perf_counter() - began)
         for each in servers:
             each.require_loopback()
-        jobs = [f"{name}:{count}:{body_bytes(name)}" for name, count in counts.items()]
-        client = java(plan.home, "-Xms1G", "-Xmx1G", "-XX:+UseParallelGC")
         addresses = ",".join(f"{LOOPBACK}:{port}" for port in ports)
-        with start([*client, SOURCES / "KafkaLoad.java", addresses, *jobs]) as load:
-            yield from timed_phases("kafka", server, load)
+        with jvm.load("KafkaLoad", home, plan, "kafka", server, addresses) as measure:
+            yield lambda job: [idle] if job.workload == "empty" else measure(job)
 
 
-def _format(plan: Plan, node: int, port: int, controller_ports: list[int]) -> Path:
+def _format(home: Path, plan: Plan, node: int, port: int, controller_ports: list[int]) -> Path:
     """Prepares one node's folder, and returns its settings."""
     voters = ",".join(f"{nth}@{LOOPBACK}:{own}" for nth, own in enumerate(controller_ports))
     majority = plan.nodes // 2 + 1
@@ -79,6 +89,6 @@ share.coordinator.state.topic.replication.factor={plan.nodes}
 share.coordinator.state.topic.min.isr={majority}
 share.coordinator.state.topic.num.partitions=1
 """)
-    storage = [*java(plan.home), "kafka.tools.StorageTool"]
+    storage = [*jvm.java(home), "kafka.tools.StorageTool"]
     output_of([*storage, "format", "--cluster-id", "YXBvZ2VlLWJlbmNobWFyaw", "--config", settings])
     return settings

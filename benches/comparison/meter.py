@@ -1,8 +1,11 @@
 """What a broker's process costs while a phase is timed, as Linux accounts for it.
 
-Our load generators print `{"phase": "start"}` and `{"phase": "end"}` around a timed phase and wait
-for a line after each, so that filling, checking and cleaning up are never charged to it. A line
-with the phase's figures follows.
+A load program prints `{"phase": "start"}` and `{"phase": "end"}` around a timed phase and waits
+for a line after each, so that filling, checking and cleaning up are never charged to it. If it
+started the broker itself, the start has the broker's `pid`. A line with the phase's figures
+follows: `workload`, `messages`, `rate` and, for sends, `sent_bytes`, `median_us` and `p99_us`.
+Figures without a phase are taken as they are. A program that stays for another job ends each with
+`{"phase": "done"}`.
 """
 
 import ctypes
@@ -12,9 +15,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from .model import MIB, Row
 from .process import Child
@@ -36,7 +39,7 @@ class Meter:
         self.resident_mib = 0.0
 
     def __enter__(self) -> Self:
-        self._cpu_seconds = -sum(map(_cpu_seconds, self._pids))
+        self._cpu_seconds = -sum(map(cpu_seconds, self._pids))
         self._device_bytes = -self._number("io", "write_bytes")
         self._read_bytes = -self._number("io", "read_bytes")
         self._sampler.start()
@@ -46,7 +49,7 @@ class Meter:
         self._stop.set()
         self._sampler.join()
         if failure is None:
-            self._cpu_seconds += sum(map(_cpu_seconds, self._pids))
+            self._cpu_seconds += sum(map(cpu_seconds, self._pids))
             self._device_bytes += self._number("io", "write_bytes")
             self._read_bytes += self._number("io", "read_bytes")
             self.sample()
@@ -98,7 +101,7 @@ def _number(file: Path, name: str) -> int:
     raise ProcessLookupError(f"the broker has ended: {file} has no {name}")
 
 
-def _cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int) -> float:
     """From the process's CPU clock, as /proc counts only in ticks of 10 ms."""
     clock = ctypes.c_int()
     if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
@@ -106,30 +109,43 @@ def _cpu_seconds(pid: int) -> float:
     return time.clock_gettime(clock.value)
 
 
-def timed_phases(broker: str, server: Child, load: Child) -> Iterator[Row]:
-    """A row for each phase that `load` times, until it ends."""
-    while line := load.read_line():
-        if json.loads(line) != {"phase": "start"}:
-            raise load.failure("spoke out of turn", line)
-        with Meter(*server.pids) as meter:
-            began, load_before = time.perf_counter(), _cpu_seconds(load.pid)
+def timed_phases(broker: str, server: Child | None, load: Child) -> Iterator[Row]:
+    """A row for each line of figures that `load` prints, until it ends or is done."""
+    while (said := _next(load)) and said.get("phase") != "done":
+        if "phase" not in said:
+            known = {it.name: said[it.name] for it in fields(Row)[1:] if it.name in said}
+            yield Row(broker, **known)
+            continue
+        if not server:
+            load.require_loopback(said["pid"])
+        with Meter(*(server.pids if server else [said["pid"]])) as meter:
+            began, load_before = time.perf_counter(), cpu_seconds(load.pid)
             load.tell("")
-            if not load.read_line():
-                raise load.failure("ended in the middle of a phase")
-            load_cores = (_cpu_seconds(load.pid) - load_before) / (time.perf_counter() - began)
+            if _next(load).get("phase") != "end":
+                raise load.failure("did not end its phase")
+            load_cores = (cpu_seconds(load.pid) - load_before) / (time.perf_counter() - began)
         load.tell("")
-        figures = json.loads(load.read_line())
+        figures = _next(load)
         row = meter.row(
             broker,
             figures["workload"],
             messages=figures["messages"],
             rate=figures["rate"],
-            sent_bytes=figures["sent_bytes"],
+            sent_bytes=figures.get("sent_bytes", 0),
             median_us=figures.get("median_us"),
             p99_us=figures.get("p99_us"),
             handler_ms=figures.get("handler_ms"),
         )
         yield replace(row, client_percent=100 * load_cores / len(os.sched_getaffinity(0)))
+
+
+def _next(load: Child) -> dict[str, Any]:
+    """Empty once the program has ended."""
+    line = load.read_line()
+    try:
+        return dict(json.loads(line or "{}"))
+    except (TypeError, ValueError):
+        raise load.failure("printed something other than a JSON object", line) from None
 
 
 def idle_row(broker: str, server: Child, ready_seconds: float, workload: str = "empty") -> Row:

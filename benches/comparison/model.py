@@ -1,11 +1,14 @@
 """What a broker is asked to run, and what comes back."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 MIB = 1 << 20
 SENDS = ("lone", "many", "bulk", "small", "async")
+SHARED = ("empty", *SENDS, "read", "drain", "delivery")
+"""The workloads in which brokers are compared."""
 
 
 class BenchmarkError(Exception):
@@ -16,11 +19,8 @@ class BenchmarkError(Exception):
 class Plan:
     """One broker's turn."""
 
-    home: Path
-    """Where the broker is installed."""
     data: Path
     """An empty folder, deleted afterwards."""
-    workloads: Sequence[str]
     scale: float
     nodes: int = 1
     """With more than one, every message is on all of them."""
@@ -29,9 +29,23 @@ class Plan:
         """Whole thousands, so that batches and bulk acks come out even."""
         return max(1, round(count * self.scale / 1000)) * 1000
 
-    def counts(self, offered: Mapping[str, int]) -> dict[str, int]:
-        """The message count of each workload that is both offered and wanted."""
-        return {name: self.scaled(n) for name, n in offered.items() if name in self.workloads}
+
+@dataclass(frozen=True)
+class Job:
+    """One workload, once."""
+
+    workload: str
+    count: int
+    name: str
+    """Unique within the turn, for a topic or a group."""
+    rate: int = 0
+    """The messages that fall due each second, in `delivery`."""
+    body_bytes: int | None = None
+    """In place of the workload's own size."""
+
+    @property
+    def size_bytes(self) -> int:
+        return self.body_bytes or body_bytes(self.workload)
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,22 @@ class Row:
     disk_read_mib: float | None = None
     ready_ms: float | None = None
     handler_ms: float | None = None
+
+
+Measure = Callable[[Job], Iterable[Row]]
+
+
+@dataclass(frozen=True)
+class Broker:
+    """An installed broker, and the client that loads it."""
+
+    name: str
+    session: Callable[[Plan], AbstractContextManager[Measure]]
+    """Starts whatever is kept running from one job to the next."""
+    counts: Mapping[str, int]
+    """The workloads that it has, with the messages of each at a scale of 1, or 0 if that is moot."""
+    warm_up: Mapping[str, int] = field(default_factory=dict)
+    """The same for the jobs that a session begins with, whose figures are dropped."""
 
 
 def body_bytes(workload: str) -> int:

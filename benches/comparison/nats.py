@@ -1,6 +1,6 @@
 """NATS JetStream, loaded by `nats bench js`.
 
-Syncing is a setting of the whole server, so each workload gets a server of its own.
+Syncing is a setting of the whole server, so each job gets a server of its own.
 """
 
 import csv
@@ -9,23 +9,26 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from . import install
 from .meter import Meter, idle_row
-from .model import SENDS, BenchmarkError, Plan, Row, body_bytes, expect_count
+from .model import SENDS, BenchmarkError, Broker, Job, Plan, Row, body_bytes, expect_count
 from .process import LOOPBACK, Child, free_ports, output_of, start
 
 COUNTS = {
-    "lone": 10_000,
-    "many": 20_000,
-    "bulk": 300_000,
-    "small": 500_000,
-    "async": 800_000,
-    "read": 1_000_000,
-    "drain": 700_000,
+    "empty": 0,
+    "lone": 5_000,
+    "many": 10_000,
+    "bulk": 130_000,
+    "small": 220_000,
+    "async": 300_000,
+    "read": 350_000,
+    "drain": 300_000,
 }
 MODES = {
     "lone": "pub sync bench",
@@ -42,28 +45,32 @@ STREAM = "benchstream"
 CONSUMER = "nats-bench"
 
 
-def run(plan: Plan) -> Iterator[Row]:
-    if "empty" in plan.workloads:
-        began = time.perf_counter()
-        with _serve(plan, synced=True) as server:
-            yield idle_row("nats", server.child, time.perf_counter() - began)
-    for workload, count in plan.counts(COUNTS).items():
-        with _serve(plan, synced=workload in SYNCED) as server:
-            if workload in SENDS:
-                server.send(workload, count // 10)
-                row = server.send(workload, count)
-            else:
-                server.send("async", count)
-                server.bench("read", count)
-                row = server.bench(workload, count)
-                if workload == "drain":
-                    server.expect_acked(count)
-        yield row
+def broker(cache: Path, nodes: int) -> Broker:
+    # A cluster shares a sync among many sends, which a lone server does not.
+    home, counts = install.nats(cache), COUNTS | ({"many": 60_000} if nodes > 1 else {})
+    return Broker("nats", lambda plan: nullcontext(partial(_measure, home, plan)), counts)
+
+
+def _measure(home: Path, plan: Plan, job: Job) -> list[Row]:
+    began = time.perf_counter()
+    with _serve(home, plan, synced=job.workload in SYNCED) as server:
+        if job.workload == "empty":
+            return [idle_row("nats", server.child, time.perf_counter() - began)]
+        if job.workload in SENDS:
+            server.send(job.workload, job.count // 10)
+            return [server.send(job.workload, job.count)]
+        server.send("async", job.count)
+        server.bench("read", job.count)
+        row = server.bench(job.workload, job.count)
+        if job.workload == "drain":
+            server.expect_acked(job.count)
+        return [row]
 
 
 @dataclass(frozen=True)
 class _Server:
     child: Child
+    home: Path
     plan: Plan
     port: int
     folder: Path
@@ -71,7 +78,7 @@ class _Server:
     @property
     def client(self) -> list[str]:
         server = f"--server={LOOPBACK}:{self.port}"
-        return [str(self.plan.home / "nats"), "--no-context", server, "--timeout=30s"]
+        return [str(self.home / "nats"), "--no-context", server, "--timeout=30s"]
 
     def at_leader(self) -> Self:
         """Makes the stream, and saves its clients a hop by sending them to its leader."""
@@ -130,7 +137,7 @@ class _Server:
 
 
 @contextmanager
-def _serve(plan: Plan, *, synced: bool) -> Iterator[_Server]:
+def _serve(home: Path, plan: Plan, *, synced: bool) -> Iterator[_Server]:
     ports = free_ports(2 * plan.nodes)
     ports, route_ports = ports[: plan.nodes], ports[plan.nodes :]
     with tempfile.TemporaryDirectory(dir=plan.data) as name, ExitStack() as running:
@@ -145,10 +152,10 @@ def _serve(plan: Plan, *, synced: bool) -> Iterator[_Server]:
                 settings |= {"server_name": f"port-{port}", "cluster": cluster}
             file = folder / f"{port}.conf"
             file.write_text(json.dumps(settings))
-            command = [plan.home / "nats-server", "--config", file]
+            command = [home / "nats-server", "--config", file]
             children.append(running.enter_context(start([*map(str, command)], stdout=None)))
             children[-1].wait_for_port(port)
             children[-1].require_loopback()
         children[0].companions = children[1:]
-        server = _Server(children[0], plan, ports[0], folder)
+        server = _Server(children[0], home, plan, ports[0], folder)
         yield server if plan.nodes == 1 else server.at_leader()

@@ -76,8 +76,9 @@ class Child:
     def wait_for_port(self, port: int) -> None:
         self.wait_until("listen", lambda: any(port == found for _, found in _listeners(self.pid)))
 
-    def require_loopback(self) -> None:
-        for host, port in _listeners(self.pid):
+    def require_loopback(self, pid: int | None = None) -> None:
+        """Of this process, or of one that it started."""
+        for host, port in _listeners(pid or self.pid):
             if not ipaddress.ip_address(host).is_loopback:
                 raise self.failure(f"listens beyond loopback, on {host} port {port}")
 
@@ -156,10 +157,7 @@ def isolate_network() -> None:
     user, group = os.geteuid(), os.getegid()
     if ctypes.CDLL(None, use_errno=True).unshare(new_user | new_network):
         cause = os.strerror(ctypes.get_errno())
-        raise BenchmarkError(
-            f"RocketMQ's proxy listens on every interface, so it needs a network namespace, and "
-            f"none can be made ({cause}); allow user namespaces, or leave rocketmq-grpc out"
-        )
+        raise BenchmarkError(f"cannot make a network namespace ({cause}); allow user namespaces")
     maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
     for name, text in maps.items():
         Path("/proc/self", name).write_text(text)

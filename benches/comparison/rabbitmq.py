@@ -10,35 +10,41 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from .install import SOURCES, java
+from . import install
+from .jvm import java
 from .meter import Meter, idle_row
-from .model import BenchmarkError, Plan, Row, body_bytes, expect_count
+from .model import BenchmarkError, Broker, Job, Measure, Plan, Row, body_bytes, expect_count
 from .process import LOOPBACK, Child, free_ports, start
 
-COUNTS = {"lone": 10_000, "many": 120_000, "bulk": 120_000, "small": 150_000, "drain": 200_000}
+COUNTS = {
+    "empty": 0,
+    "lone": 3_000,
+    "many": 70_000,
+    "bulk": 80_000,
+    "small": 80_000,
+    "drain": 120_000,
+}
+WARM_UP = {name: count // 2 for name, count in COUNTS.items() if count}
 IN_FLIGHT = {"lone": 1, "many": 128, "bulk": 2000, "small": 2000}
 QUEUE = "bench"
 
 
-def run(plan: Plan) -> Iterator[Row]:
-    counts = plan.counts(COUNTS)
-    if not counts and "empty" not in plan.workloads:
-        return
+def broker(cache: Path) -> Broker:
+    return Broker("rabbitmq", partial(_session, install.rabbitmq(cache)), COUNTS, WARM_UP)
+
+
+@contextmanager
+def _session(home: Path, plan: Plan) -> Iterator[Measure]:
     began = time.perf_counter()
-    with _serve(plan) as (server, port):
-        if "empty" in plan.workloads:
-            yield idle_row("rabbitmq", server, time.perf_counter() - began)
+    with _serve(home, plan) as (server, port):
+        idle = idle_row("rabbitmq", server, time.perf_counter() - began)
         uri = f"amqp://{LOOPBACK}:{port}"
-        with start([*java(plan.home), SOURCES / "RabbitLoad.java", uri]) as child:
+        with start([*java(home), install.SOURCES / "RabbitLoad.java", uri]) as child:
             load = _Load(server, child)
-            for workload, count in counts.items():
-                load.measure(workload, count // 2)
-                row = load.measure(workload, count)
-                if row.device_ratio and row.device_ratio < plan.nodes:
-                    raise BenchmarkError(f"RabbitMQ did not store {workload} on every node")
-                yield row
+            yield lambda job: [idle if job.workload == "empty" else load.measure(job)]
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,8 @@ class _Load:
     server: Child
     child: Child
 
-    def measure(self, workload: str, count: int) -> Row:
+    def measure(self, job: Job) -> Row:
+        workload, count = job.workload, job.count
         if workload == "drain":
             self._send("bulk", count)
             row, left = self._drain(count), 0
@@ -54,6 +61,8 @@ class _Load:
             row, left = self._send(workload, count), count
         found = int(self._ask(f"delete {QUEUE}").split()[-1])
         expect_count(f"RabbitMQ queue after {workload}", found, left)
+        if row.device_ratio and row.device_ratio < len(self.server.pids):
+            raise BenchmarkError(f"RabbitMQ did not store {workload} on every node")
         return row
 
     def _send(self, workload: str, count: int) -> Row:
@@ -114,13 +123,13 @@ def _figures(pattern: str, output: str) -> list[float]:
 
 
 @contextmanager
-def _serve(plan: Plan) -> Iterator[tuple[Child, int]]:
+def _serve(home: Path, plan: Plan) -> Iterator[tuple[Child, int]]:
     """The first node, where each queue's leader is, as its clients connect there."""
     epmd_port, *ports = free_ports(1 + 2 * plan.nodes)
-    prefix = plan.home / "server"
+    prefix = home / "server"
     with ExitStack() as running:
         # Erlang would start an epmd that stays behind, unless one is there already.
-        environment = _environment(plan, epmd_port)
+        environment = _environment(home, plan, epmd_port)
         epmd = start([prefix / "bin/epmd"], environment=environment, stdout=None)
         servers = [running.enter_context(epmd)]
         servers[0].wait_for_port(epmd_port)
@@ -137,9 +146,9 @@ def _serve(plan: Plan) -> Iterator[tuple[Child, int]]:
         yield first, ports[0]
 
 
-def _environment(plan: Plan, epmd_port: int) -> dict[str, str | int | Path]:
+def _environment(home: Path, plan: Plan, epmd_port: int) -> dict[str, str | int | Path]:
     return {
-        "PATH": f"{plan.home / 'server/bin'}{os.pathsep}{os.environ['PATH']}",
+        "PATH": f"{home / 'server/bin'}{os.pathsep}{os.environ['PATH']}",
         "HOME": plan.data,
         "ERL_EPMD_ADDRESS": LOOPBACK,
         "ERL_EPMD_PORT": epmd_port,

@@ -1,36 +1,40 @@
 """RocketMQ, and Apogee in its place, each loaded over Remoting by RocketLoad.java."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from . import apogee, rocketmq_server
-from .install import SOURCES, java
-from .meter import idle_row, timed_phases
-from .model import Plan, Row, body_bytes
-from .process import Child, start
+from . import apogee, jvm, rocketmq_server
+from .meter import idle_row
+from .model import Broker, Measure, Plan
 
-COUNTS = {"lone": 10_000, "many": 150_000, "bulk": 800_000, "read": 800_000, "wake": 2_000}
-
-
-def run(plan: Plan) -> Iterator[Row]:
-    if not plan.counts(COUNTS) and "empty" not in plan.workloads:
-        return
-    with rocketmq_server.serve(plan.home, plan.data) as server:
-        if "empty" in plan.workloads:
-            yield idle_row("rocketmq", server.broker, server.ready_seconds)
-        yield from _load(plan, "rocketmq", server.broker, server.address)
+COUNTS = {"lone": 3_000, "many": 50_000, "bulk": 250_000, "read": 300_000, "wake": 1_000}
+# The compiler goes by calls, and lone makes the fewest. Read warms up on its own backlog.
+WARM_UP = {"lone": 15_000, "many": 75_000, "bulk": 250_000, "wake": 1_000}
 
 
-def run_on_apogee(binary: Path, plan: Plan) -> Iterator[Row]:
-    """The plan's home is RocketMQ's, for its client."""
-    with apogee.serve(binary, plan.data, remoting=True) as server:
-        yield from _load(plan, "apogee-remoting", server.child, server.remoting_address)
+def broker(cache: Path) -> Broker:
+    home = rocketmq_server.install(cache)
+
+    @contextmanager
+    def session(plan: Plan) -> Iterator[Measure]:
+        with rocketmq_server.serve(home, plan.data) as server:
+            child = server.broker
+            idle = idle_row("rocketmq", child, server.ready_seconds)
+            with jvm.load("RocketLoad", home, plan, "rocketmq", child, server.address) as measure:
+                yield lambda job: [idle] if job.workload == "empty" else measure(job)
+
+    return Broker("rocketmq", session, {"empty": 0, **COUNTS}, WARM_UP)
 
 
-def _load(plan: Plan, name: str, broker: Child, address: str) -> Iterator[Row]:
-    jobs = [f"{job}:{count}:{body_bytes(job)}" for job, count in plan.counts(COUNTS).items()]
-    if not jobs:
-        return
-    client = java(plan.home, "-Xms1G", "-Xmx1G", "-XX:+UseParallelGC", f"-Duser.home={plan.data}")
-    with start([*client, SOURCES / "RocketLoad.java", address, *jobs]) as load:
-        yield from timed_phases(name, broker, load)
+def apogee_in_its_place(cache: Path, binary: Path) -> Broker:
+    name, home = "apogee-remoting", rocketmq_server.install(cache)
+
+    @contextmanager
+    def session(plan: Plan) -> Iterator[Measure]:
+        with apogee.serve(binary, plan.data, remoting=True) as server:
+            address = server.remoting_address
+            with jvm.load("RocketLoad", home, plan, name, server.child, address) as measure:
+                yield measure
+
+    return Broker(name, session, COUNTS, WARM_UP)

@@ -13,7 +13,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .install import SOURCES, _copy_jars, _run, _unless_installed, java
+from .install import SOURCES, copy_jars, run_tool, unless_installed
+from .jvm import java
 from .model import BenchmarkError
 from .process import LOOPBACK, Child, Command, free_ports, is_isolated, start
 
@@ -51,11 +52,11 @@ class Server:
 
 def install(cache: Path, *, proxy: bool = False) -> Path:
     home = cache / f"rocketmq{'-proxy' if proxy else ''}-{VERSION}"
-    with _unless_installed(home) as missing:
+    with unless_installed(home) as missing:
         if missing:
             for artifact in ("rocketmq-namesrv", "rocketmq-proxy" if proxy else "rocketmq-broker"):
-                _copy_jars(home, "org.apache.rocketmq", artifact, VERSION)
-            _run(
+                copy_jars(home, "org.apache.rocketmq", artifact, VERSION)
+            run_tool(
                 [
                     "javac",
                     "-proc:none",
@@ -70,7 +71,9 @@ def install(cache: Path, *, proxy: bool = False) -> Path:
             services = home / "plugin/META-INF/service"
             services.mkdir(parents=True, exist_ok=True)
             (services / "org.apache.rocketmq.store.ha.HAService").write_text("NoReplicas\n")
-            _run(["jar", "--create", "--file", "jars/no-replicas.jar", "-C", "plugin", "."], home)
+            run_tool(
+                ["jar", "--create", "--file", "jars/no-replicas.jar", "-C", "plugin", "."], home
+            )
     return home
 
 
@@ -85,7 +88,9 @@ def serve(
 ) -> Iterator[Server]:
     """Both processes keep their files and logs under `data`. `settings` go to the broker."""
     if proxy and not is_isolated():
-        raise BenchmarkError("RocketMQ's proxy would listen beyond loopback")
+        raise BenchmarkError(
+            "RocketMQ's proxy listens on every interface, so it needs a network namespace"
+        )
     name_port, grpc_port, unused_port = free_ports(3)
     broker_port = _broker_port()
     address = f"{LOOPBACK}:{name_port}"

@@ -1,179 +1,203 @@
-"""Apogee's targets, each worked out from the rows of one run."""
+"""Apogee's targets, each worked out from the rows of one part."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
-from .model import Row
+from .results import Results, Sample
+from .words import title
 
 KEYED_WORKERS = 256
+# The peer that some targets name. It joins a run through `--also`.
+IGGY = "iggy"
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """A figure, and the bound that it should keep, if it has one."""
+class Target:
+    """A bound on one of Apogee's figures or, with `against`, on its ratio to another."""
 
     what: str
-    value: float
-    unit: str
+    ours: Sample | None
+    other: Sample | None = None
+    against: str = ""
     at_least: float | None = None
-    under: float | None = None
+    at_most: float | None = None
+
+    @property
+    def value(self) -> float | None:
+        if self.ours and not self.against:
+            return self.ours.median
+        return self.ours.median / self.other.median if self.ours and self.other else None
+
+    @property
+    def extremes(self) -> tuple[float, float] | None:
+        """The lowest and the highest ratio between any two rounds, if there were several."""
+        if not self.ours or not self.other or self.ours.low == self.ours.high:
+            return None
+        return self.ours.low / self.other.high, self.ours.high / self.other.low
 
     @property
     def met(self) -> bool | None:
-        if self.at_least is not None:
+        if self.value is not None and self.at_least is not None:
             return self.value >= self.at_least
-        return None if self.under is None else self.value < self.under
+        if self.value is not None and self.at_most is not None:
+            return self.value <= self.at_most
+        return None
 
 
-# The least ratio to the best peer, and to Kafka.
-AGAINST_PEERS: dict[str, tuple[float | None, float | None]] = {
-    "lone": (1.5, None),
-    "many": (4, None),
-    "bulk": (None, 4),
-    "small": (None, 3),
-    "async": (None, None),
-    "read": (None, 2),
-    "drain": (4, None),
-}
-# The least ratio to RocketMQ's speed, and of RocketMQ's CPU per message to Apogee's.
-Ratios = dict[str, tuple[float | None, float | None]]
-AGAINST_CLUSTERS: Ratios = {
-    "lone": (1, None),
-    "many": (2, None),
-    "bulk": (2, None),
-    "drain": (2, None),
-}
-OVER_REMOTING: Ratios = {
-    "lone": (1, 5),
-    "many": (2, 5),
-    "bulk": (2, 5),
-    "read": (1, 5),
-    "wake": (None, None),
-}
-OVER_GRPC: Ratios = {"lone": (None, 5), "many": (2, 5), "drain": (2, 5), "drain-fifo": (2, None)}
-BY_MEDIAN = ("lone", "wake")
-# The least ratio of one of Apogee's rates to another.
-AGAINST_ITSELF = (
-    ("send-lines", "bulk", 0.5),
-    ("consume", "drain", 0.5),
-    ("drain-keyed", "drain", 0.5),
-    ("stuck-key", "stuck-key-baseline", 0.8),
-    ("tag", "tag-baseline", 20),
-    ("transactions", "many", 1 / 3),
-    ("bulk-tls", "bulk", 0.7),
-    ("many-signed", "many", 0.95),
-    ("bulk-signed", "bulk", 0.95),
-    ("drain-signed", "drain", 0.95),
-    ("many-watched", "many-watched-baseline", 0.95),
-    ("bulk-watched", "bulk-watched-baseline", 0.95),
-    ("drain-watched", "drain-watched-baseline", 0.95),
-)
+def judged_by(workload: str) -> str:
+    """The figure by which brokers are compared."""
+    if workload.startswith("delivery"):
+        return "p99_us"
+    return "median_us" if workload in ("lone", "wake") else "rate"
 
 
-def outcomes(rows: Sequence[Row], nodes: int) -> list[Outcome]:
-    """Leaves out a target whose rows were not run."""
-    ours = {row.workload: row for row in rows if row.broker == "apogee"}
-    peers = [row for row in rows if not row.broker.startswith("apogee")]
-    if nodes > 1:
-        return [*_against_peers(ours, peers, AGAINST_CLUSTERS), *_in_trouble(ours)]
-    found = [
-        *_against_peers(ours, peers, AGAINST_PEERS),
-        *_against_rocketmq(rows, "Remoting", ("apogee-remoting", "rocketmq"), OVER_REMOTING),
-        *_against_rocketmq(rows, "gRPC SDK", ("apogee-grpc", "rocketmq-grpc"), OVER_GRPC),
-    ]
-    for workload, other, least in AGAINST_ITSELF:
-        if workload in ours and other in ours:
-            ratio = _speed(ours[workload]) / _speed(ours[other])
-            found.append(Outcome(f"{workload} against {other}", ratio, "x", at_least=least))
-    return found + list(_absolute(ours))
+def headline(results: Results) -> Iterator[Target]:
+    lone, floor = (results.get("apogee", name, "median_us") for name in ("lone", "floor"))
+    yield Target("`lone`, median", lone, floor, "a sync and a round trip", at_most=1.15)
+    yield _against(results, results.peers, "lone", at_most=1 / 1.6)
+    yield _against(results, results.peers, "many", at_least=5)
+    yield _against(results, [IGGY], "bulk", at_least=2)
+    yield _against(results, results.peers, "small", at_least=4)
+    yield _against(results, results.peers, "drain", at_least=5)
+    for workload in ("async", "read"):
+        yield _against(results, [IGGY], workload, at_least=1)
+        yield _against(results, set(results.peers) - {IGGY}, workload, at_least=4)
+    top = results.best(results.peers, "bulk")
+    peer = top.broker if top else IGGY
+    ours = results.get("apogee", f"delivery-{peer}", "p99_us")
+    theirs = results.get(peer, "delivery", "p99_us")
+    yield Target("`delivery`, p99", ours, theirs, title(peer), at_most=0.5)
+    for load in ("many", "bulk", "drain"):
+        yield _own(results, f"10,000 queues, `{load}`", f"queues-{load}", "one queue", 0.8)
+    for load in ("many", "bulk"):
+        yield _own(results, f"`{load}` beside a cold read", f"cold-{load}", "alone", 0.8)
 
 
-def _speed(row: Row) -> float:
-    speed = 1 / row.median_us if row.workload in BY_MEDIAN and row.median_us else row.rate
-    assert speed is not None
-    return speed
-
-
-def _speed_name(workload: str) -> str:
-    return f"{workload}, by median," if workload in BY_MEDIAN else workload
-
-
-def _against_rocketmq(
-    rows: Sequence[Row], client: str, brokers: tuple[str, str], targets: Ratios
-) -> Iterator[Outcome]:
-    known = {(row.broker, row.workload): row for row in rows}
-    for workload, (least_speed, least_saving) in targets.items():
-        ours, theirs = (known.get((broker, workload)) for broker in brokers)
-        if ours and theirs and ours.cpu_us and theirs.cpu_us:
-            what = f"{client}: {_speed_name(workload)} against rocketmq"
-            yield Outcome(what, _speed(ours) / _speed(theirs), "x", least_speed)
-            what = f"{client}: {workload}, rocketmq's CPU against Apogee's"
-            yield Outcome(what, theirs.cpu_us / ours.cpu_us, "x", least_saving)
-
-
-def _against_peers(
-    ours: dict[str, Row], theirs: Sequence[Row], targets: Ratios
-) -> Iterator[Outcome]:
-    for workload, (least_to_best, least_to_kafka) in targets.items():
-        peers = {row.broker: _speed(row) for row in theirs if row.workload == workload}
-        if workload not in ours or not peers:
-            continue
-        speed = _speed(ours[workload])
-        name = _speed_name(workload)
-        best = max(peers, key=peers.__getitem__)
-        what = f"{name} against the best peer ({best})"
-        if best == "kafka":
-            yield Outcome(what, speed / peers[best], "x", least_to_best or least_to_kafka)
-            continue
-        yield Outcome(what, speed / peers[best], "x", least_to_best)
-        if "kafka" in peers:
-            yield Outcome(f"{name} against kafka", speed / peers["kafka"], "x", least_to_kafka)
-
-
-def _in_trouble(ours: dict[str, Row]) -> Iterator[Outcome]:
-    for workload, row in ours.items():
-        base, _, trouble = workload.partition("-")
-        if trouble and base in ours:
-            what = f"{base} with a {trouble} follower against {base}"
-            yield Outcome(what, _speed(row) / _speed(ours[base]), "x", at_least=0.8)
-    for workload, limit_ms in (("kill", 2000), ("handover", 200)):
-        if workload in ours and (pause_ms := ours[workload].ready_ms):
-            yield Outcome(f"{workload}: longest pause of sends", pause_ms, " ms", under=limit_ms)
-
-
-def _absolute(ours: dict[str, Row]) -> Iterator[Outcome]:
-    def row(workload: str) -> Row:
-        return ours.get(workload, Row("apogee", workload))
-
-    keyed, sql = row("keyed"), row("sql")
-    if keyed.rate and keyed.handler_ms:
-        share = 100 * keyed.rate / (KEYED_WORKERS * 1000 / keyed.handler_ms)
-        what = f"keyed: share of the ideal for a {keyed.handler_ms:.2f} ms handler"
-        yield Outcome(what, share, "%", at_least=90)
-    if sql.rate:
-        yield Outcome("sql: messages scanned", sql.rate / 1e6, " M/s", at_least=2)
-
-    for name, listing in ours.items():
-        if name.startswith("listing-") and listing.ready_ms:
-            yield Outcome(f"{name}: slowest answer", listing.ready_ms, " ms", under=200)
-
-    for name in ("clean-lone", "clean-many", "backup-lone", "backup-many"):
-        during, before = row(name).p99_us, row(f"{name}-baseline").p99_us
-        if during and before:
-            yield Outcome(f"{name}: p99 against its baseline", during / before, "x", under=2)
-
-    stuck, free = row("stuck-key").heap_mib, row("stuck-key-baseline").heap_mib
-    timers = row("timers")
-    timers_heap = timers.heap_mib and max(timers.heap_mib, row("timers-fill").heap_mib or 0)
-    for what, value, unit, limit in (
-        ("bulk: device bytes per byte sent", row("bulk").device_ratio, "", 1.2),
-        ("empty: ready", row("empty").ready_ms, " ms", 50),
-        ("empty: resident", row("empty").resident_mib, " MiB", 20),
-        ("backlog: heap", row("backlog").heap_mib, " MiB", 128),
-        ("backlog: ready after kill -9", row("backlog").ready_ms, " ms", 1000),
-        ("stuck-key: more heap", stuck and free and stuck - free, " MiB", 16),
-        ("timers: heap", timers_heap, " MiB", 128),
-        ("timers: p99 lateness", timers.p99_us and timers.p99_us / 1000, " ms", 10),
+def clients(results: Results) -> Iterator[Target]:
+    """Each workload's speed, and then its CPU per message."""
+    for client, ours, theirs, speeds in (
+        ("Remoting", "apogee-remoting", "rocketmq", {"lone": 1, "many": 2, "bulk": 2, "read": 1}),
+        ("gRPC", "apogee-grpc", "rocketmq-grpc", {"lone": None, "many": 2, "drain": 2}),
     ):
-        if value is not None:
-            yield Outcome(what, value, unit, under=limit)
+        for workload, least in speeds.items():
+            yield _in_place(results, client, ours, theirs, workload, least)
+            cpu = (results.get(broker, workload, "cpu_us") for broker in (ours, theirs))
+            yield Target(f"{client} `{workload}`, CPU", next(cpu), next(cpu), "RocketMQ", None, 0.2)
+        extra, least = ("wake", None) if client == "Remoting" else ("drain-fifo", 2)
+        yield _in_place(results, client, ours, theirs, extra, least)
+
+
+def features(results: Results) -> Iterator[Target]:
+    def own(workload: str, figure: str = "rate") -> Sample | None:
+        return results.get("apogee", workload, figure)
+
+    for what, workload, base, least in (
+        ("`apogee send --lines`", "send-lines", "bulk", 0.5),
+        ("`apogee consume --group`", "consume", "drain", 0.5),
+        ("1,000 order keys", "drain-keyed", "drain", 0.5),
+        ("Ten priorities", "priority-drain", "drain", None),
+        ("128 transactions in flight", "transactions", "many", 1 / 3),
+        ("TLS", "bulk-tls", "bulk", 0.7),
+    ):
+        yield Target(what, own(workload), own(base), f"`{base}`", least)
+    loads = ("many", "bulk", "drain")
+    what = "Signed in, with patterns for rights"
+    yield _worst(Target(what, own(f"{it}-signed"), own(it), f"`{it}`", 0.95) for it in loads)
+    what = "Metrics and console fetched each second"
+    yield _worst(_own(results, what, f"{it}-watched", f"`{it}`", 0.95) for it in loads)
+
+    ideal = None
+    if handler := own("keyed", "handler_ms"):
+        rate = KEYED_WORKERS * 1000 / handler.median
+        ideal = replace(handler, figure="rate", median=rate, low=rate, high=rate)
+    yield Target("256 workers in key order, 10 ms each", own("keyed"), ideal, "ideal", 0.9)
+    yield _own(results, "The same behind a stuck key's million", "stuck-key", "without", 0.8)
+    stuck, free = own("stuck-key", "heap_mib"), own("stuck-key-baseline", "heap_mib")
+    more = stuck and free and replace(stuck, median=max(0, stuck.median - free.median))
+    yield Target("Heap that the stuck key adds", more, at_most=16)
+    yield _own(results, "Crossing a backlog by tag, 1 in 1,000", "tag", "reading it", 20)
+    yield Target("The same by two SQL comparisons", own("sql"), at_least=2e6)
+    late = own("timers", "p99_us")
+    yield Target("Timers' lateness, p99, with 10 million pending", late, at_most=10_000)
+    heaps = (own(name, "heap_mib") for name in ("timers", "timers-fill"))
+    yield _worst(Target("Heap with those timers", heap, at_most=128) for heap in heaps)
+    for chore, what in (("clean", "segments are rewritten"), ("backup", "a backup is made")):
+        yield _worst(
+            Target(
+                f"p99 of sends while {what}",
+                own(f"{chore}-{load}", "p99_us"),
+                own(f"{chore}-{load}-baseline", "p99_us"),
+                f"`{load}`",
+                at_most=2,
+            )
+            for load in ("lone", "many")
+        )
+    what = "Slowest listing or page, 10,000 topics and groups"
+    listings = {row.workload for row in results.rows if row.workload.startswith("listing")}
+    yield _worst(Target(what, own(it, "ready_ms"), at_most=200) for it in listings or ["listing"])
+    for what, workload, figure, most in (
+        ("Bytes at the device per byte of `bulk`", "bulk", "device_ratio", 1.2),
+        ("Start, empty", "empty", "ready_ms", 50),
+        ("Resident memory, empty", "empty", "resident_mib", 20),
+        ("Start after `kill -9`, 4 million messages", "backlog", "ready_ms", 1000),
+        ("Heap with those messages", "backlog", "heap_mib", 128),
+    ):
+        yield Target(what, own(workload, figure), at_most=most)
+
+
+def nodes(results: Results) -> Iterator[Target]:
+    yield _against(results, results.peers, "lone", at_most=1)
+    for workload in ("many", "bulk", "drain"):
+        yield _against(results, results.peers, workload, at_least=2)
+    for trouble in ("dead", "slow"):
+        for load in ("many", "bulk"):
+            ours, healthy = (results.get("apogee", it) for it in (f"{load}-{trouble}", load))
+            yield Target(f"`{load}`, one follower {trouble}", ours, healthy, "all well", 0.8)
+    for workload, what, most_ms in (("kill", "is killed", 2000), ("handover", "hands over", 200)):
+        pause = results.get("apogee", workload, "ready_ms")
+        yield Target(f"Longest pause when the leader {what}", pause, at_most=most_ms)
+
+
+def _label(workload: str) -> str:
+    return f"`{workload}`" + (", median" if judged_by(workload) == "median_us" else "")
+
+
+def _against(
+    results: Results,
+    peers: Iterable[str],
+    workload: str,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> Target:
+    """The best of `peers`."""
+    figure = judged_by(workload)
+    ours, best = results.get("apogee", workload, figure), results.best(peers, workload, figure)
+    against = title(best.broker) if best else " or ".join(map(title, sorted(peers))) or "a peer"
+    return Target(_label(workload), ours, best, against, at_least, at_most)
+
+
+def _in_place(
+    results: Results, client: str, ours: str, theirs: str, workload: str, least: float | None
+) -> Target:
+    """Apogee should be `least` times as fast."""
+    figure = judged_by(workload)
+    own, other = (results.get(broker, workload, figure) for broker in (ours, theirs))
+    bounds = (least, None) if figure == "rate" else (None, least and 1 / least)
+    return Target(f"{client} {_label(workload)}", own, other, title(theirs), *bounds)
+
+
+def _own(results: Results, what: str, workload: str, against: str, at_least: float) -> Target:
+    """A workload against its own baseline."""
+    ours, baseline = (results.get("apogee", name) for name in (workload, f"{workload}-baseline"))
+    return Target(what, ours, baseline, against, at_least)
+
+
+def _worst(targets: Iterable[Target]) -> Target:
+    """Of several with the same bound. One that was not measured is the worst."""
+
+    def margin(target: Target) -> float:
+        if target.value is None:
+            return float("-inf")
+        return target.value if target.at_least else -target.value
+
+    return min(targets, key=margin)
