@@ -28,6 +28,8 @@ const PING_INTERVAL: Duration = Duration::from_millis(500);
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Makes the way to a peer. It is [`Endpoint::connect_lazy`], except in a simulation.
+pub type Connect = fn(&Endpoint) -> Channel;
 pub type Client = PeerClient<InterceptedService<Channel, Stamp>>;
 
 /// What the nodes of a set share. It never travels: a proof is good for one callee only.
@@ -85,13 +87,14 @@ impl Interceptor for Stamp {
 pub struct Dialer {
     pub secret: Option<Secret>,
     tls: ClientTlsConfig,
+    connect: Connect,
     /// One connection to each address, for calls that are small and brief.
     shared: Arc<Mutex<foldhash::HashMap<String, Channel>>>,
 }
 
 impl Dialer {
-    pub fn new(secret: Option<Secret>, tls: ClientTlsConfig) -> Self {
-        Self { secret, tls, shared: Arc::default() }
+    pub fn new(secret: Option<Secret>, tls: ClientTlsConfig, connect: Connect) -> Self {
+        Self { secret, tls, connect, shared: Arc::default() }
     }
 
     /// A connection of its own, so that its bulk holds up no vote or heartbeat.
@@ -135,15 +138,15 @@ impl Dialer {
             false => Endpoint::from_shared(format!("http://{address}")),
         };
         let endpoint = endpoint.map_err(|error| Status::from_error(error.into()))?;
-        Ok(endpoint
+        let endpoint = endpoint
             .tcp_nodelay(true)
             .connect_timeout(DIAL_TIMEOUT)
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES)
             .max_frame_size(FRAME_BYTES)
             .http2_keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_TIMEOUT)
-            .connect_lazy())
+            .keep_alive_timeout(PING_TIMEOUT);
+        Ok((self.connect)(&endpoint))
     }
 }
 

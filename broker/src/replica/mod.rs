@@ -29,7 +29,7 @@ use std::{
 use apogee_proto::v1::{self, peer_server::PeerServer};
 use apogee_storage::{Disk, Options, Seat, StoreError};
 use futures_util::future::join_all;
-pub use link::Secret;
+pub use link::{Connect, Secret};
 use openraft::{
     LogIdOptionExt as _, RaftMetrics, SnapshotPolicy, async_runtime::WatchReceiver as _,
     entry::RaftEntry as _, storage::RaftLogStorageExt as _,
@@ -74,6 +74,7 @@ pub struct Config {
     pub secret: Option<Secret>,
     /// For peers whose address begins with `https://`.
     pub tls: ClientTlsConfig,
+    pub connect: Connect,
     /// The shortest silence of a leader after which a follower may stand, once its lease is over.
     pub election_timeout: Duration,
     /// Where clients reach this node's other ports. Empty for one that is off.
@@ -156,7 +157,7 @@ impl Replica {
         }
         let (store, time, meters) = (opened.store.clone(), ledger.time(), Arc::<Meters>::default());
         let network = Network {
-            dialer: Dialer::new(config.secret.clone(), config.tls.clone()),
+            dialer: Dialer::new(config.secret.clone(), config.tls.clone(), config.connect),
             own: Member { node: config.node, address: config.peers[&config.node].clone() },
             floor: Arc::default(),
         };

@@ -32,6 +32,10 @@ struct Content {
 impl Content {
     fn write(&mut self, position: u64, bytes: &[u8]) {
         for (number, inside, outside) in pieces(position, bytes.len()) {
+            let is_hole = !self.cached.contains_key(&number) && !self.durable.contains_key(&number);
+            if is_hole && bytes[outside.clone()] == [0; SECTOR_BYTES][inside.clone()] {
+                continue;
+            }
             let sector = self.cached.entry(number).or_insert_with(|| Arc::new([0; SECTOR_BYTES]));
             Arc::make_mut(sector)[inside].copy_from_slice(&bytes[outside]);
             self.unsynced.insert(number, sector.clone());

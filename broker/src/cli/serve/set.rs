@@ -13,7 +13,7 @@ use apogee_broker::{
     replica::{Config, Secret},
 };
 use apogee_storage::FlushMode;
-use tonic::transport::{Certificate, ClientTlsConfig};
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 
 use super::listeners;
 use crate::cli::{secret, values};
@@ -104,6 +104,7 @@ impl Flags {
             peers: BTreeMap::from_iter(peers),
             secret: self.peer_secret_file.as_deref().map(read_secret).transpose()?,
             tls: self.tls()?,
+            connect: Endpoint::connect_lazy,
             election_timeout: self.election_timeout,
             remoting_address: String::new(),
             http_address: String::new(),
