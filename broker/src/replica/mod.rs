@@ -184,7 +184,10 @@ impl Replica {
                 ended = own.run() => ended,
                 never = own.explain_absences() => never,
             };
-            if let Err(failure) = ended {
+            // A stop that comes while this task runs ends Raft under it, which is no failure.
+            if let Err(failure) = ended
+                && !own.ended.is_cancelled()
+            {
                 own.failure.get_or_init(|| failure);
                 own.ended.cancel();
             }
