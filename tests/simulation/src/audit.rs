@@ -82,18 +82,14 @@ async fn letters(caller: Caller, group: &str) -> Result<Vec<v1::StoredMessage>> 
     Ok(caller.list_dead_letters(request).await?.letters)
 }
 
-/// Whatever node leads now has all that was promised.
-pub async fn read_back() {
+pub async fn read_letters() {
     let (readers, mut client) = (&world().plan.readers, Client::default());
-    client.insist(read_archive).await.expect("the archive can be read");
     for (nth, reader) in readers.iter().enumerate().filter(|(_, it)| it.member.is_empty()) {
         let letters = client.insist(|caller| letters(caller, &reader.group)).await;
         for letter in letters.expect("the dead letters can be read") {
             world().model().bury(nth, &letter.message.expect("a letter has a message"));
         }
     }
-    (0..readers.len()).for_each(|nth| world().model().check_finished(nth));
-    world().model().check_keys();
 }
 
 async fn uncleaned(caller: Caller) -> Result<Option<String>> {

@@ -14,6 +14,8 @@ use std::{
 use apogee_storage::{Access, Disk, DiskFile, FaultyDisk, Mapping};
 use tokio::sync::Notify;
 
+use crate::scheduler::dice;
+
 /// What lasts from one process of a host to the next.
 #[derive(Debug, Default)]
 pub struct Device {
@@ -30,7 +32,7 @@ impl Device {
             self.blown.notify_one();
         }
         let longest_us = self.sync_us_max.load(Relaxed) / share;
-        std::thread::sleep(Duration::from_micros(fastrand::u64(10..=longest_us.max(10))));
+        std::thread::sleep(Duration::from_micros(dice().u64(10..=longest_us.max(10))));
         operation()
     }
 
@@ -81,7 +83,7 @@ impl Disk for Timed<FaultyDisk> {
     }
 
     fn random(&self) -> u64 {
-        fastrand::u64(..)
+        dice().u64(..)
     }
 }
 

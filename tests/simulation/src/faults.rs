@@ -18,7 +18,7 @@ use crate::{
     host::{Blow, Host},
     network,
     plan::one_of,
-    scheduler,
+    scheduler::{self, dice},
     trace::tally,
     world::{millis, world},
 };
@@ -87,8 +87,8 @@ impl Fault {
             Self::Kill => amid_writes(host).await.strike(Blow::Kill, span).await,
             Self::Stop => host.strike(Blow::Stop, span).await,
             Self::Pause => amid_writes(host).await.pause(span).await,
-            Self::FailedSync => host.failing_disk().fail_nth_sync(fastrand::u64(1..8)),
-            Self::FailedWrite => host.failing_disk().fail_nth_write(fastrand::u64(1..8)),
+            Self::FailedSync => host.failing_disk().fail_nth_sync(dice().u64(1..8)),
+            Self::FailedWrite => host.failing_disk().fail_nth_write(dice().u64(1..8)),
             Self::FullDisk => {
                 let disk = host.disk();
                 disk.set_capacity(plan.disk_bytes);
@@ -103,7 +103,7 @@ impl Fault {
                 host.device.sync_us_max.store(plan.sync_us_max, Relaxed);
             }
             Self::ClockStep => {
-                scheduler::skew_clock(host.id, fastrand::i64(-2000..2000));
+                scheduler::skew_clock(host.id, dice().i64(-2000..2000));
                 sleep(span * 2).await;
                 scheduler::skew_clock(host.id, 0);
             }
@@ -116,8 +116,8 @@ impl Fault {
                 let mut pairs: Vec<_> =
                     others.flat_map(|it| [(host.id, it), (it, host.id)]).collect();
                 // The host is cut off, or only some of its ways are.
-                if fastrand::bool() {
-                    pairs.retain(|_| fastrand::bool());
+                if dice().bool() {
+                    pairs.retain(|_| dice().bool());
                 }
                 info!("nothing passes {pairs:?}");
                 network.cut(pairs);
@@ -139,7 +139,7 @@ impl Fault {
 
 /// Waits until the host's disk is a few operations further on, if that is soon.
 async fn amid_writes(host: &Host) -> &Host {
-    host.device.fuse.store(fastrand::u64(1..24), Relaxed);
+    host.device.fuse.store(dice().u64(1..24), Relaxed);
     _ = timeout(Duration::from_millis(300), host.device.blown.notified()).await;
     host
 }
@@ -173,8 +173,8 @@ pub async fn storm() {
         while !plan.faults.is_empty() {
             sleep(millis(0..gap_ms_max)).await;
             // A fault of the leader's has more to break.
-            let host = world().leader().filter(|_| fastrand::bool());
-            let host = host.unwrap_or(world().host(fastrand::usize(1..=plan.nodes)));
+            let host = world().leader().filter(|_| dice().bool());
+            let host = host.unwrap_or(world().host(dice().usize(1..=plan.nodes)));
             faults.spawn(one_of(&plan.faults).happen(host));
         }
         std::future::pending::<()>().await

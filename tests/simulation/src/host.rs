@@ -27,7 +27,7 @@ use tracing::info;
 use crate::{
     disk::{Device, Timed},
     network,
-    scheduler::Process,
+    scheduler::{Process, dice},
     trace::tally,
     world::{millis, world},
 };
@@ -165,8 +165,8 @@ impl Host {
         disk.heal();
         state.disk = match blow {
             Blow::Stop | Blow::Kill => disk,
-            Blow::PowerCut if fastrand::bool() => disk.crash(),
-            Blow::PowerCut => disk.crash_with_seed(fastrand::u64(..)),
+            Blow::PowerCut if dice().bool() => disk.crash(),
+            Blow::PowerCut => disk.crash_with_seed(dice().u64(..)),
             Blow::Wipe => FaultyDisk::new(),
         };
         if blow == Blow::PowerCut || is_failing {

@@ -78,7 +78,7 @@ intercept! {
     }
 
     fn getrandom(bytes: *mut u8, length: usize, _flags: c_uint) -> isize {
-        (0..length).for_each(|nth| bytes.add(nth).write(scheduler::random() as u8));
+        (0..length).for_each(|nth| bytes.add(nth).write(scheduler::dice().u8(..)));
         length as isize
     }
 

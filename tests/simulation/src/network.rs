@@ -11,7 +11,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Channel, Endpoint, Uri};
 
-use crate::{scheduler, world::world};
+use crate::{
+    scheduler::{self, dice},
+    world::world,
+};
 
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -80,8 +83,8 @@ impl Network {
         loop {
             packet.clear();
             let length = source.read_buf(&mut packet).await?;
-            if fastrand::f64() < world().plan.late_packet_chance {
-                sleep(Duration::from_millis(fastrand::u64(..8).pow(2))).await;
+            if dice().f64() < world().plan.late_packet_chance {
+                sleep(Duration::from_millis(dice().u64(..8).pow(2))).await;
             }
             self.await_way(from, to).await;
             if length == 0 {

@@ -6,7 +6,7 @@ use apogee_broker::engine::Settings;
 use apogee_proto::v1::{self, filter::Kind};
 use apogee_storage::{FlushMode, Options};
 
-use crate::{faults::Fault, world::millis};
+use crate::{faults::Fault, scheduler::dice, world::millis};
 
 /// Read by groups, and deleted soon after.
 pub const ORDERS: &str = "orders";
@@ -62,13 +62,13 @@ pub struct Plan {
 }
 
 pub fn one_of<T: Clone>(choices: &[T]) -> T {
-    choices[fastrand::usize(..choices.len())].clone()
+    choices[dice().usize(..choices.len())].clone()
 }
 
 impl Plan {
     pub fn draw(nodes: usize) -> Self {
-        let is_async = nodes == 1 && fastrand::u8(..4) == 0;
-        let groups = (0..fastrand::usize(1..=3)).map(|nth| Reader::draw(ORDERS, nth));
+        let is_async = nodes == 1 && dice().u8(..4) == 0;
+        let groups = (0..dice().usize(1..=3)).map(|nth| Reader::draw(ORDERS, nth));
         let members = (0..one_of(&[0, 0, 2])).map(|nth| Reader::draw(PRICES, nth));
         let fits = |fault: &Fault| nodes > 1 || !fault.needs_set();
         Self {
@@ -91,11 +91,11 @@ impl Plan {
             sync_us_max: one_of(&[300, 3000, 20_000]),
             disk_bytes: 64 << 20,
             late_packet_chance: one_of(&[0.0, 0.05, 0.3]),
-            faults: Fault::ALL.into_iter().filter(fits).filter(|_| fastrand::bool()).collect(),
+            faults: Fault::ALL.into_iter().filter(fits).filter(|_| dice().bool()).collect(),
             storm: if nodes == 1 { millis(1000..4000) } else { millis(3000..8000) },
-            queues: fastrand::u32(1..=3),
+            queues: dice().u32(1..=3),
             retention_ms: one_of(&[1, 300, 1500]),
-            producers: fastrand::usize(1..=3),
+            producers: dice().usize(1..=3),
             requests: one_of(&[6, 12, 24]),
             body_bytes_max: one_of(&[100, 4000, 12_000]),
             mischief: one_of(&[0.0, 0.05, 0.25]),
@@ -123,7 +123,7 @@ impl Reader {
         let modes = [Mode::Shared, Mode::ByKey, Mode::ByKey, Mode::ByQueue, Mode::Pull];
         let mode = if is_broadcast { Mode::ByKey } else { one_of(&modes) };
         let filters = [Kind::Tags("red".into()), Kind::Sql("colour = 'red'".into())];
-        let is_filtered = !is_broadcast && fastrand::u8(..3) == 0;
+        let is_filtered = !is_broadcast && dice().u8(..3) == 0;
         Self {
             topic,
             group: if is_broadcast { "caches".into() } else { format!("group-{nth}") },
@@ -132,7 +132,7 @@ impl Reader {
             filter: is_filtered.then(|| v1::Filter { kind: Some(one_of(&filters)) }),
             lease: if is_broadcast { Duration::from_millis(300) } else { millis(100..600) },
             max_attempts: if is_broadcast { 0 } else { one_of(&[0, 0, 2]) },
-            consumers: if mode == Mode::Pull { 1 } else { fastrand::usize(1..=2) },
+            consumers: if mode == Mode::Pull { 1 } else { dice().usize(1..=2) },
         }
     }
 

@@ -228,7 +228,6 @@ fn enter(id: ThreadId) {
     OWN.set(Some(id));
     let baton = scheduler().threads[id.0].baton;
     take(baton);
-    fastrand::seed(random());
 }
 
 pub fn join(handle: usize) {
@@ -238,8 +237,9 @@ pub fn join(handle: usize) {
     }
 }
 
-pub fn random() -> u64 {
-    scheduler().random.u64(..)
+/// The source of every choice in a run.
+pub fn dice() -> Rng {
+    scheduler().random.fork()
 }
 
 pub fn steady_time() -> Duration {

@@ -24,7 +24,7 @@ use crate::{
     model::Model,
     network::Network,
     plan::Plan,
-    scheduler,
+    scheduler::{self, dice},
     trace::{self, tally},
 };
 
@@ -51,7 +51,7 @@ pub fn world() -> &'static World {
 
 /// A time drawn from `range`.
 pub fn millis(range: Range<u64>) -> Duration {
-    Duration::from_millis(fastrand::u64(range))
+    Duration::from_millis(dice().u64(range))
 }
 
 impl World {
@@ -118,13 +118,15 @@ async fn live() {
     within("the faults to end", faults::storm()).await;
     world.is_calm.store(true, Relaxed);
     let mut readers = within("every send to be confirmed", producing).await.expect("no panic");
-    // With async flush, what was confirmed is safe from the next blow once a reader has seen it.
     within("every group to finish", audit::await_drained()).await;
-    readers.shutdown().await;
 
     world.strike_all(Blow::PowerCut, Duration::ZERO).await;
-    within("the audit after a power cut", audit::read_back()).await;
+    within("the same after a last power cut", audit::await_drained()).await;
+    within("the dead letters", audit::read_letters()).await;
+    (0..world.plan.readers.len()).for_each(|nth| world.model().check_finished(nth));
+    world.model().check_keys();
     within("retention and cleaning", audit::await_cleaned()).await;
+    readers.shutdown().await;
     within("every node to stop", world.strike_all(Blow::Stop, PATIENCE)).await;
     world.hosts.iter().for_each(audit::verify_store);
 }

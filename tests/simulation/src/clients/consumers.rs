@@ -12,6 +12,7 @@ use super::{Client, by_chance, is_passing, rest};
 use crate::{
     model::{Asked, Id, Tick},
     plan::{Mode, Reader, one_of},
+    scheduler::dice,
     world::{millis, world},
 };
 
@@ -24,7 +25,7 @@ fn is_mischievous() -> bool {
 }
 
 pub async fn consume(nth: usize) {
-    let (mut client, streams) = (Client::default(), fastrand::bool());
+    let (mut client, streams) = (Client::default(), dice().bool());
     loop {
         let session = move |gate, caller| async move {
             match reader(nth).mode {
@@ -112,8 +113,8 @@ async fn stream(nth: usize, gate: Gate, caller: Caller) -> Result<()> {
         let in_hand: Vec<_> =
             deliveries.iter().map(|it| InHand::take(nth, asked, &gate, it)).collect();
         for delivery in in_hand {
-            if is_mischievous() && fastrand::bool() {
-                fastrand::bool().then(|| member.part());
+            if is_mischievous() && dice().bool() {
+                dice().bool().then(|| member.part());
                 return Ok(());
             }
             let (acks, last) = delivery.handle().await;
@@ -167,7 +168,7 @@ async fn pull(nth: usize, caller: Caller) -> Result<()> {
     let follow =
         queues.into_iter().map(async |v1::QueueOffsets { queue, mut offset, .. }| -> Result<()> {
             loop {
-                let (max_messages, wait_ms, filter) = (one_of(&[1, 3, 100]), 5000, filter.clone());
+                let (max_messages, wait_ms, filter) = (one_of(&[1, 3, 100]), 1000, filter.clone());
                 let request = v1::PullRequest {
                     topic: topic.clone(),
                     queue,
@@ -178,7 +179,9 @@ async fn pull(nth: usize, caller: Caller) -> Result<()> {
                     max_bytes: 0,
                 };
                 let pulled = caller.pull(request.clone()).await?;
-                offset = pulled.next_offset;
+                if std::mem::replace(&mut offset, pulled.next_offset) == pulled.next_offset {
+                    continue;
+                }
                 let (_, ids) = world().model().deliver(nth, asked, None, &pulled.runs);
                 ids.iter().for_each(|&id| world().model().begin_answer(nth, id, Outcome::Ack));
                 let cursors = vec![v1::Cursor { queue, offset }];

@@ -22,6 +22,7 @@ use tracing::info;
 
 use crate::{
     plan::ORDERS,
+    scheduler::dice,
     world::{millis, world},
 };
 
@@ -43,7 +44,7 @@ impl Client {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send,
     {
-        let host = std::mem::replace(&mut self.host, fastrand::usize(..world().plan.nodes));
+        let host = std::mem::replace(&mut self.host, dice().usize(..world().plan.nodes));
         let serving = world().hosts[host].serving().ok_or(Error::NoLeader("it is down".into()))?;
         let (gates, mut attempt) = (serving.gates.clone(), JoinSet::new());
         let signed_in = async move {
@@ -112,7 +113,7 @@ async fn rest() {
 
 /// Whether to misbehave, which no client does once the storm is over.
 fn by_chance(chance: f64) -> bool {
-    fastrand::f64() < chance && !world().is_calm()
+    dice().f64() < chance && !world().is_calm()
 }
 
 /// Makes the topics and groups, in the storm like everything else.

@@ -15,7 +15,7 @@ use super::{Client, by_chance, is_passing, rest};
 use crate::{
     model::{Fate, Id},
     plan::{ORDERS, one_of},
-    scheduler,
+    scheduler::{self, dice},
     trace::tally,
     world::{millis, world},
 };
@@ -31,21 +31,21 @@ enum Kind {
 
 fn draft(producer: usize, kind: Kind) -> v1::Message {
     let colour = one_of(&["red", "blue"]);
-    let mut body = vec![0; fastrand::usize(..=world().plan.body_bytes_max)];
-    fastrand::Rng::new().fill(&mut body);
+    let mut body = vec![0; dice().usize(..=world().plan.body_bytes_max)];
+    dice().fill(&mut body);
     let mut message = v1::Message {
         body: body.into(),
         tag: colour.into(),
         properties: [("colour".into(), colour.into())].into(),
         ..v1::Message::default()
     };
-    match (kind, fastrand::u8(..8)) {
+    match (kind, dice().u8(..8)) {
         (Kind::Delayed, _) => {
             let due = scheduler::wall_time() + millis(0..2000);
             message.delay = Some(Delay::DeliverAtMs(due.as_millis() as u64));
         }
-        (_, 0) => message.priority = Some(fastrand::u32(..10)),
-        (_, 1..5) => message.order_key = format!("key-{producer}-{}", fastrand::u8(..3)),
+        (_, 0) => message.priority = Some(dice().u32(..10)),
+        (_, 1..5) => message.order_key = format!("key-{producer}-{}", dice().u8(..3)),
         _ => {}
     }
     message
@@ -56,7 +56,7 @@ pub async fn produce(producer: usize) {
     let gap_ms_max = 2 * plan.storm.as_millis() as u64 / u64::from(plan.requests);
     for number in 1..=u64::from(plan.requests) {
         // Sends come in bursts, so that they share syncs, and not at all once the storm is over.
-        if fastrand::bool() && !world().is_calm() {
+        if dice().bool() && !world().is_calm() {
             sleep(millis(0..gap_ms_max * 3 / 2)).await;
         }
         let topic = one_of(&[ORDERS, one_of(&plan.topics())]);
@@ -84,9 +84,9 @@ pub async fn produce(producer: usize) {
         info!("producer {producer} sends {ids:?} to {topic}, {kind:?}");
         let Some(numbers) = send_surely(&mut client, request, &ids).await else { continue };
         match kind {
-            Kind::Delayed if fastrand::u8(..3) == 0 => cancel(&mut client, ids[0]).await,
+            Kind::Delayed if dice().u8(..3) == 0 => cancel(&mut client, ids[0]).await,
             // The rest are left to the checker.
-            Kind::Transactional if fastrand::u8(..4) > 0 => {
+            Kind::Transactional if dice().u8(..4) > 0 => {
                 conclude(&mut client, ids[0], numbers[0]).await
             }
             _ => {}
@@ -194,7 +194,7 @@ async fn decide_rightly(caller: Caller, id: Id, transaction: u64) -> Result<Verd
 async fn conclude(client: &mut Client, id: Id, transaction: u64) {
     let verdict = client.insist(move |caller| decide_rightly(caller, id, transaction)).await;
     let verdict = verdict.expect("a decision is refused by item");
-    if !world().plan.is_async() && fastrand::bool() {
+    if !world().plan.is_async() && dice().bool() {
         let opposite = if verdict == Verdict::Commit { Verdict::Rollback } else { Verdict::Commit };
         let overturned = client
             .call(move |caller| async move { decide(&caller, transaction, opposite).await })
