@@ -24,7 +24,7 @@ fn no_delay_is_cut_short_by_passing_steps_of_the_clock_or_a_restart_behind_the_l
             time: Timestamp((START_MS + real_ms).strict_add_signed(step_ms)),
             instant: origin + Duration::from_millis(real_ms),
         };
-        let mut clock = Clock::new(system(0, 0), Timestamp(0));
+        let mut clock = Clock::new(system(0, 0), None, Timestamp(0));
         let mut sequencer =
             Sequencer::new(Arc::default(), Ledger::default(), None, system(0, 0).time);
         let due = Timestamp(sequencer.time().0 + DELAY_MS);

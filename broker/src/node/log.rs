@@ -76,7 +76,7 @@ pub struct Log {
     pub(super) ended: CancellationToken,
     pub(super) budget: Semaphore,
     pub(super) haste: Arc<Haste>,
-    clock: Mutex<Clock>,
+    pub(super) clock: Mutex<Clock>,
     /// Under `None`, those who wait for a topic to be created.
     watchers: Mutex<foldhash::HashMap<Option<TopicId>, watch::Sender<()>>>,
 }
@@ -330,7 +330,7 @@ impl Watcher {
     }
 }
 
-pub(super) fn system_now() -> Now {
+pub fn system_now() -> Now {
     let instant = Instant::now();
     let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     Now { time: Timestamp(since_epoch.as_millis() as u64), instant }

@@ -47,14 +47,14 @@ pub use consume::Receipt;
 pub use dispatch::Consumer;
 pub use gate::Gate;
 pub use gates::Gates;
-pub use log::{Pending, Watcher};
+pub use log::{Pending, Watcher, system_now};
 pub use pull::Reader;
 pub use pulling::GroupQueue;
 pub use queues::{PullTerms, QueueState, Sought};
 pub use send::Repeats;
 pub use singly::{Attendee, Settlement};
 pub use status::Survey;
-pub use tenure::{Basis, Leader, Nodes, Tenure, Whereabouts};
+pub use tenure::{Basis, Leader, Mandate, Nodes, Tenure, Whereabouts};
 use tokio_util::sync::CancellationToken;
 pub use transactions::Checker;
 

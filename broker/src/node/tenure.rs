@@ -21,7 +21,7 @@ use super::{
 };
 use crate::engine::{
     Error, Ledger, Result, Sequencer, Settings,
-    clock::{Clock, later},
+    clock::{Clock, Now},
     ledger::Touched,
 };
 
@@ -116,6 +116,15 @@ impl Nodes {
     }
 }
 
+/// What a leader has from its majority.
+#[derive(Clone, Copy, Debug)]
+pub struct Mandate {
+    /// Until then no other node can lead.
+    pub lease_end: Instant,
+    /// The clock that the leader's may not run ahead of.
+    pub witness: Option<Now>,
+}
+
 #[derive(Debug)]
 pub struct Tenure {
     log: Arc<Log>,
@@ -124,18 +133,18 @@ pub struct Tenure {
 }
 
 impl Node {
-    pub fn leading(basis: &Basis, lease_end: Instant) -> (Arc<Self>, Arc<Tenure>) {
+    pub fn leading(basis: &Basis, mandate: Mandate) -> (Arc<Self>, Arc<Tenure>) {
         // Apart, as a second read of the ledger would queue behind a writer that waits for the first.
         let ahead = basis.ledger.read().clone();
-        let log = basis.log(ahead);
+        let log = basis.log(ahead, mandate.witness);
         log.sending_alone.store(true, Ordering::Relaxed);
-        log.inbox.lock().lease_end = Some(lease_end);
+        log.inbox.lock().lease_end = Some(mandate.lease_end);
         let tenure = Tenure { log: log.clone(), groups: Mutex::default() };
         (Self::on(log, basis.settings.clone(), FlushMode::Sync, Role::Leader), Arc::new(tenure))
     }
 
     pub fn following(basis: &Basis) -> Arc<Self> {
-        let log = basis.log(Ledger::default());
+        let log = basis.log(Ledger::default(), None);
         log.inbox.lock().closed = Some(Error::NoLeader("this node does not lead".into()));
         Self::on(log, basis.settings.clone(), FlushMode::Sync, Role::Follower(basis.leader.clone()))
     }
@@ -184,10 +193,9 @@ impl Node {
 }
 
 impl Basis {
-    fn log(&self, ahead: Ledger) -> Arc<Log> {
-        // Lease ids start from the time, which must move on even if this node's clock is behind.
-        let logged = later(self.ledger.read().time(), Duration::from_millis(1));
-        let mut clock = Clock::new(system_now(), logged);
+    fn log(&self, ahead: Ledger, witness: Option<Now>) -> Arc<Log> {
+        let logged = self.ledger.read().time();
+        let mut clock = Clock::new(system_now(), witness, logged);
         let sequencer =
             Sequencer::resume(self.settings.clone(), ahead, clock.read(system_now()).time);
         let Self { store, ledger, meters, .. } = self.clone();
@@ -228,9 +236,10 @@ impl Tenure {
     }
 
     /// False if it is too late.
-    pub fn renew(&self, lease_end: Instant) -> bool {
+    pub fn renew(&self, mandate: Mandate) -> bool {
+        self.log.clock.lock().witness = mandate.witness;
         let mut inbox = self.log.inbox.lock();
-        inbox.lease_end = Some(lease_end);
+        inbox.lease_end = Some(mandate.lease_end);
         !inbox.lapsed
     }
 }

@@ -55,7 +55,7 @@ pub fn start(
         return Err(StoreError::InSet { folder: disk.path().into(), node: seat.node });
     }
     opened.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
-    let mut clock = Clock::new(system_now(), ledger.time());
+    let mut clock = Clock::new(system_now(), None, ledger.time());
     let mut sequencer =
         Sequencer::new(settings, ledger.clone(), opened.last, clock.read(system_now()).time);
     let first_entries = sequencer.take_entries();

@@ -29,8 +29,8 @@ use super::{
     types::{LogId, Proposal, Raft, Types, Voter},
 };
 use crate::{
-    engine::{Error, Result, members::Member},
-    node::{Leader, Tenure, Whereabouts},
+    engine::{Error, Result, clock, members::Member},
+    node::{Leader, Mandate, Tenure, Whereabouts},
 };
 
 /// How often the lease and the leader's silence are looked at.
@@ -86,7 +86,7 @@ impl Replica {
         loop {
             let metrics = Self::metrics(raft);
             metrics.running_state.clone()?;
-            if self.lease_end(&metrics).is_some() {
+            if self.mandate(&metrics).is_some() {
                 return Ok(());
             }
             let leader = self.find_leader(&metrics, &mut introduced).await;
@@ -140,13 +140,17 @@ impl Replica {
         Leader::At(leader)
     }
 
-    /// Until when no other node can lead, if this one does.
-    fn lease_end(&self, metrics: &RaftMetrics<Types>) -> Option<Instant> {
+    /// `None` unless this node leads, with a majority behind it.
+    fn mandate(&self, metrics: &RaftMetrics<Types>) -> Option<Mandate> {
         let is_alone = metrics.membership_config.voter_ids().eq([metrics.id]);
         let now = Instant::now();
         let silence = if is_alone { Duration::ZERO } else { metrics.last_quorum_acked?.elapsed() };
         let left = self.config.lease().checked_sub(silence)?;
-        metrics.state.is_leader().then(|| now + left)
+        let (clocks, voters) =
+            (self.network.clocks.lock(), || metrics.membership_config.voter_ids());
+        let readings = voters().filter_map(|voter| clocks.get(&voter).copied()).collect();
+        let witness = clock::witness(readings, voters().count(), now);
+        metrics.state.is_leader().then(|| Mandate { lease_end: now + left, witness })
     }
 
     /// Renews the tenure's lease until it cannot, and says why.
@@ -158,7 +162,7 @@ impl Replica {
             if metrics.vote != vote || metrics.running_state.is_err() {
                 return "another is being elected";
             }
-            if !self.lease_end(&metrics).is_some_and(|end| self.stage.renew(end)) {
+            if !self.mandate(&metrics).is_some_and(|it| self.stage.renew(it)) {
                 return "no majority answers";
             }
             _ = timeout(TICK, roles.changed()).await;
@@ -169,8 +173,8 @@ impl Replica {
         let cause = format!("node {} is taking the lead; try again", self.config.node);
         self.stage.leader.send_replace(Leader::Unknown(cause));
         let Ok(blank) = raft.write_blank().await else { return sleep(TICK).await };
-        let lease_end = self.lease_end(&Self::metrics(raft));
-        let Some(tenure) = lease_end.and_then(|end| self.stage.lead(blank.log_id.leader_id, end))
+        let mandate = self.mandate(&Self::metrics(raft));
+        let Some(tenure) = mandate.and_then(|it| self.stage.lead(blank.log_id.leader_id, it))
         else {
             return sleep(TICK).await;
         };

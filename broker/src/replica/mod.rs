@@ -160,6 +160,7 @@ impl Replica {
             dialer: Dialer::new(config.secret.clone(), config.tls.clone(), config.connect),
             own: Member { node: config.node, address: config.peers[&config.node].clone() },
             floor: Arc::default(),
+            clocks: Arc::default(),
         };
         // A backup or a salvage has the id of its original, but not the vote and the log that the
         // set counts on. A member has its seat before its first entry, so this tells them apart.

@@ -1,15 +1,17 @@
 //! Raft's calls to other nodes.
 
 use std::{
+    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use apogee_proto::v1;
-use futures_util::{FutureExt as _, Stream, StreamExt as _, stream};
+use apogee_storage::Timestamp;
+use futures_util::{FutureExt as _, Stream, StreamExt as _, TryStreamExt as _, stream};
 use openraft::{
     AnyError, RaftNetworkFactory, RaftNetworkV2,
     base::{BoxFuture, BoxStream},
@@ -20,6 +22,7 @@ use openraft::{
         TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
     },
 };
+use parking_lot::Mutex;
 use tonic::{Response, Status, Streaming};
 
 use super::{
@@ -27,7 +30,7 @@ use super::{
     machine::{Files, Snapshot},
     types::{Like, Types, Vote, Voter},
 };
-use crate::engine::members::Member;
+use crate::engine::{clock::Now, members::Member};
 
 /// A follower that makes no progress for this long is asked about its snapshot anew.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -45,10 +48,13 @@ pub struct Network {
     pub own: Member,
     /// The first log index that a member may still need. A leader tells it, and followers hear it.
     pub floor: Arc<AtomicU64>,
+    /// The system clock of each follower, as of its last answer.
+    pub clocks: Arc<Mutex<BTreeMap<Voter, Now>>>,
 }
 
 #[derive(Debug)]
 pub struct Line {
+    voter: Voter,
     client: Result<Client, Status>,
     network: Network,
 }
@@ -57,11 +63,11 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Line;
 
     async fn new_client(&mut self, voter: Voter, member: &Member) -> Line {
-        Line { client: self.dialer.dial(voter, member), network: self.clone() }
+        Line { voter, client: self.dialer.dial(voter, member), network: self.clone() }
     }
 
     async fn new_heartbeat_client(&mut self, voter: Voter, member: &Member) -> Line {
-        Line { client: self.dialer.reach(voter, member), network: self.clone() }
+        Line { voter, client: self.dialer.reach(voter, member), network: self.clone() }
     }
 }
 
@@ -72,6 +78,11 @@ fn unreachable(status: Status) -> Unreachable<Types> {
 impl Line {
     fn client(&self) -> Result<Client, Unreachable<Types>> {
         self.client.clone().map_err(unreachable)
+    }
+
+    fn note_clock(&self, reply: &v1::PeerAppended) {
+        let reading = |ms| (self.voter, Now { time: Timestamp(ms), instant: Instant::now() });
+        self.network.clocks.lock().extend(reply.time_ms.map(reading));
     }
 
     async fn canvass(
@@ -129,7 +140,7 @@ impl RaftNetworkV2<Types> for Line {
         let replies = self.client().map(|client| open_append(client, requests));
         async move {
             let replies = replies?.await.map_err(unreachable)?.into_inner();
-            let replies = unless_stalled(replies, owed);
+            let replies = unless_stalled(replies, owed).inspect_ok(|reply| self.note_clock(reply));
             Ok(replies.map(|reply| Ok(appended(reply.map_err(unreachable)?))).boxed())
         }
         .boxed()

@@ -14,7 +14,7 @@ use super::{
     network::Network,
     types::{Entry, Like, Raft, Types},
 };
-use crate::{engine::members::Member, transport::Ends};
+use crate::{engine::members::Member, node::system_now, transport::Ends};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -145,7 +145,7 @@ impl Peer for Service {
 }
 
 fn appended(result: AppendResult<Types>) -> v1::PeerAppended {
-    let mut reply = v1::PeerAppended::default();
+    let mut reply = v1::PeerAppended { time_ms: Some(system_now().time.0), ..Default::default() };
     match result {
         Ok(matched) => reply.matched = Like::of(matched),
         Err(AppendError::HigherVote(vote)) => reply.higher_vote = Like::of(Some(vote)),

@@ -6,7 +6,6 @@
 use std::{
     sync::Arc,
     thread::{self, JoinHandle},
-    time::Instant,
 };
 
 use apogee_storage::{Disk, LogIndex, Opened, Options, Receiver, Store, StoreError, Timestamp};
@@ -16,7 +15,7 @@ use tokio::sync::watch;
 use super::types::{Entry, LeaderId};
 use crate::{
     engine::{Ledger, Settings, index, ledger::Touched},
-    node::{Basis, Checkpointer, Leader, Node, Tenure, meters::Meters},
+    node::{Basis, Checkpointer, Leader, Mandate, Node, Tenure, meters::Meters},
 };
 
 /// All that it takes to open the store, at a start and after a snapshot.
@@ -78,17 +77,17 @@ impl Stage {
     }
 
     /// Starts to take requests. Every entry so far is applied, and `leader` has made the last.
-    pub fn lead(&self, leader: LeaderId, lease_end: Instant) -> Option<Arc<Tenure>> {
+    pub fn lead(&self, leader: LeaderId, mandate: Mandate) -> Option<Arc<Tenure>> {
         let scene = self.scene.lock();
-        let (node, tenure) = Node::leading(&scene.as_ref()?.0, lease_end);
+        let (node, tenure) = Node::leading(&scene.as_ref()?.0, mandate);
         *self.tenure.lock() = Some((leader, tenure.clone()));
         self.succeed(node);
         Some(tenure)
     }
 
     /// False if the tenure has lapsed already.
-    pub fn renew(&self, lease_end: Instant) -> bool {
-        self.tenure.lock().iter().all(|(_, tenure)| tenure.renew(lease_end))
+    pub fn renew(&self, mandate: Mandate) -> bool {
+        self.tenure.lock().iter().all(|(_, tenure)| tenure.renew(mandate))
     }
 
     /// Ends the tenure. Whoever still waits for it learns that the outcome is unknown.

@@ -248,7 +248,10 @@ async fn a_change_of_role_does_not_wait_for_a_cleaner_that_waits_for_the_disk() 
     stall.wait_for_sync();
     let changes = tokio::task::spawn_blocking(move || {
         for term in 1..50 {
-            stage.lead(LeaderId { term, node_id: 7 }, Instant::now());
+            stage.lead(
+                LeaderId { term, node_id: 7 },
+                crate::node::Mandate { lease_end: Instant::now(), witness: None },
+            );
             std::thread::sleep(Duration::from_millis(1));
             stage.follow();
         }
