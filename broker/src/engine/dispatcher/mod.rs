@@ -61,7 +61,12 @@ const LEASES_MAX: usize = 250_000;
 const GRACE_MIN: Duration = Duration::from_millis(10);
 const GRACE_MAX: Duration = Duration::from_millis(250);
 
-/// Names one delivery. Ids start from the time, so they rise across dispatchers and restarts.
+/// Each epoch lifts lease ids as 37 hours would, as far as there is room for that.
+const EPOCH_LEASES: u64 = 1 << 43;
+const EPOCHS_MAX: u64 = 1 << 20;
+
+/// Names one delivery. Ids start from the time and the ledger's epoch, so they rise across
+/// dispatchers, and across restarts even if the clock was set back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LeaseId(pub u64);
 
@@ -159,7 +164,8 @@ pub struct Dispatcher {
 impl Dispatcher {
     /// Starts from the progress in `ledger`. It delivers nothing before [`Self::refresh`].
     pub fn new(ledger: &Ledger, subscription: &Subscription, now: Now) -> Self {
-        let first_lease = (now.time.0 << 16).max(subscription.generation().0);
+        let first_lease = (now.time.0 << 16).max(subscription.generation().0)
+            + ledger.epoch().min(EPOCHS_MAX) * EPOCH_LEASES;
         let mut dispatcher = Self {
             subscription: subscription.id,
             generation: subscription.generation(),

@@ -310,6 +310,11 @@ impl Ledger {
         self.counters.next_number - 1
     }
 
+    /// Rises with each start of a broker and each new leader, whatever their clocks show.
+    pub fn epoch(&self) -> u64 {
+        self.counters.next_number / NUMBER_JUMP
+    }
+
     /// Those of the replica set that last held this log, if any did.
     pub fn members(&self) -> Option<&Members> {
         self.members.as_ref()
