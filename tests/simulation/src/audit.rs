@@ -19,6 +19,8 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_millis(400);
+/// A segment's header, and that of its index.
+const SEGMENT_FRAMING_BYTES: u64 = 8 << 10;
 
 /// Asks the leader what is left to do, until it says that nothing is.
 async fn await_nothing<F>(left: fn(Caller) -> F)
@@ -82,14 +84,22 @@ async fn letters(caller: Caller, group: &str) -> Result<Vec<v1::StoredMessage>> 
     Ok(caller.list_dead_letters(request).await?.letters)
 }
 
-pub async fn read_letters() {
-    let (readers, mut client) = (&world().plan.readers, Client::default());
-    for (nth, reader) in readers.iter().enumerate().filter(|(_, it)| it.member.is_empty()) {
+/// Each message that a reader was owed is acked, a dead letter, or counted as dropped.
+pub async fn settle_accounts() {
+    let mut client = Client::default();
+    for (nth, reader) in world().plan.readers.iter().enumerate() {
         let letters = client.insist(|caller| letters(caller, &reader.group)).await;
         for letter in letters.expect("the dead letters can be read") {
             world().model().bury(nth, &letter.message.expect("a letter has a message"));
         }
+        let group =
+            client.insist(move |caller| async move { caller.group(&reader.group).await }).await;
+        let all = group.expect("the group is there").subscriptions;
+        let own = all.iter().find(|it| it.member == reader.member).expect("it has its progress");
+        tally("messages dropped by a limit or expired", own.dropped_unread + own.expired);
+        world().model().check_finished(nth, own.dropped_unread + own.expired);
     }
+    world().model().check_keys();
 }
 
 async fn uncleaned(caller: Caller) -> Result<Option<String>> {
@@ -99,8 +109,9 @@ async fn uncleaned(caller: Caller) -> Result<Option<String>> {
     }
     // The log may take twice what is live, besides the segments that are not worth cleaning.
     let live_bytes: u64 = topics.iter().map(|topic| topic.stored_bytes).sum();
-    let most_bytes = 2 * live_bytes + 3 * world().plan.options.segment_bytes;
     let disk = caller.monitor()?.disk();
+    let framing_bytes = disk.segments * SEGMENT_FRAMING_BYTES;
+    let most_bytes = 2 * live_bytes + framing_bytes + 3 * world().plan.options.segment_bytes;
     if disk.stored_bytes > most_bytes {
         return Ok(Some(format!("{live_bytes} bytes are live of {disk:?}")));
     }

@@ -23,6 +23,8 @@ use crate::{
     world::{millis, world},
 };
 
+pub const STEP_MS_MAX: i64 = 2000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     PowerCut,
@@ -34,6 +36,8 @@ pub enum Fault {
     FullDisk,
     SlowDisk,
     ClockStep,
+    /// The first node's clock is an hour ahead from now on.
+    WildClock,
     /// Every node loses its power at once.
     Blackout,
     Partition,
@@ -43,7 +47,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::PowerCut,
         Self::Kill,
         Self::Stop,
@@ -53,6 +57,7 @@ impl Fault {
         Self::FullDisk,
         Self::SlowDisk,
         Self::ClockStep,
+        Self::WildClock,
         Self::Blackout,
         Self::Partition,
         Self::BrokenConnections,
@@ -61,7 +66,14 @@ impl Fault {
     ];
 
     pub fn needs_set(self) -> bool {
-        matches!(self, Self::Partition | Self::BrokenConnections | Self::Handover | Self::Wipe)
+        matches!(
+            self,
+            Self::WildClock
+                | Self::Partition
+                | Self::BrokenConnections
+                | Self::Handover
+                | Self::Wipe
+        )
     }
 
     fn counted_as(self) -> &'static str {
@@ -71,7 +83,7 @@ impl Fault {
             Self::Pause | Self::SlowDisk => "faults: pauses and slow disks",
             Self::FailedSync | Self::FailedWrite => "faults: failed syncs and writes",
             Self::FullDisk => "faults: full disks",
-            Self::ClockStep => "faults: clock steps",
+            Self::ClockStep | Self::WildClock => "faults: clock steps",
             Self::Partition | Self::BrokenConnections => "faults: partitions and resets",
             Self::Handover => "faults: handovers",
             Self::Wipe => "faults: wiped nodes",
@@ -103,10 +115,11 @@ impl Fault {
                 host.device.sync_us_max.store(plan.sync_us_max, Relaxed);
             }
             Self::ClockStep => {
-                scheduler::skew_clock(host.id, dice().i64(-2000..2000));
+                scheduler::skew_clock(host.id, dice().i64(-STEP_MS_MAX..STEP_MS_MAX));
                 sleep(span * 2).await;
                 scheduler::skew_clock(host.id, 0);
             }
+            Self::WildClock => scheduler::skew_clock(1, scheduler::WILD_SKEW_MS),
             Self::Blackout => {
                 amid_writes(host).await;
                 world().strike_all(Blow::PowerCut, span).await;

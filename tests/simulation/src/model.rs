@@ -9,7 +9,8 @@ use apogee_proto::v1;
 use tracing::info;
 
 use crate::{
-    plan::{Mode, PRICES, Reader},
+    faults::{Fault, STEP_MS_MAX},
+    plan::{Mode, ORDERS, Reader},
     scheduler,
     trace::tally,
     world::world,
@@ -49,7 +50,9 @@ pub struct Message {
 struct Dealings {
     /// When it came, in which delivery, and where in that.
     arrivals: Vec<(Tick, usize)>,
-    ack_begun: Option<Tick>,
+    is_acked: bool,
+    /// From then on the broker may have finished it, by an ack or as a dead letter.
+    may_be_finished: Option<Tick>,
     ack_confirmed: Option<Tick>,
     is_rejected: bool,
     is_dead: bool,
@@ -103,6 +106,13 @@ impl Message {
     fn is_for(&self, reader: &Reader) -> bool {
         self.topic == reader.topic && (reader.filter.is_none() || self.content.tag == "red")
     }
+}
+
+/// The latest time that any broker may go by.
+fn latest_time_ms() -> u64 {
+    // A leader with a wild clock goes by another's last reading, which may since have been set back.
+    let is_borrowed = world().plan.faults.contains(&Fault::WildClock);
+    scheduler::latest_wall_ms() + if is_borrowed { STEP_MS_MAX as u64 } else { 0 }
 }
 
 impl Model {
@@ -200,7 +210,7 @@ impl Model {
             assert_eq!(message.topic, topic, "message {id} is in another topic");
             assert_ne!(message.fate, Fate::Hidden, "message {id} should be hidden");
             if let Some(v1::message::Delay::DeliverAtMs(due_ms)) = message.content.delay {
-                assert!(scheduler::latest_wall_ms() >= due_ms, "message {id} came early");
+                assert!(latest_time_ms() >= due_ms, "message {id} came early");
             }
             (message.fate, message.stored_at_ms) = (Fate::Owed, Some(single.run.stored_at_ms));
             self.place(id, (single.run.queue, single.offset));
@@ -233,6 +243,9 @@ impl Model {
             let was_finished = dealings.ack_confirmed.is_some_and(|tick| tick < asked.0);
             assert!(!was_finished, "message {id} came back to {name} after a confirmed ack");
             dealings.arrivals.push((delivery, position));
+            if reader.max_attempts > 0 {
+                dealings.may_be_finished.get_or_insert(delivery);
+            }
 
             let Some(gate) = gate else { continue };
             let hold = Hold {
@@ -265,8 +278,9 @@ impl Model {
         let tick = self.tick();
         let dealings = self.readers[nth].dealings.entry(id).or_default();
         dealings.is_rejected |= outcome == v1::Outcome::Reject;
-        if outcome == v1::Outcome::Ack {
-            dealings.ack_begun.get_or_insert(tick);
+        dealings.is_acked |= outcome == v1::Outcome::Ack;
+        if matches!(outcome, v1::Outcome::Ack | v1::Outcome::Reject) {
+            dealings.may_be_finished.get_or_insert(tick);
         }
     }
 
@@ -295,13 +309,16 @@ impl Model {
         tally("dead letters", 1);
     }
 
-    /// A finished message is deleted only when it is old enough, or room is short.
-    pub fn check_deleted(&self, topic: &'static str, queue: &v1::QueueRange, retention_ms: u64) {
-        let deleted =
-            self.places.range((topic, (queue.queue, 0))..(topic, (queue.queue, queue.low_offset)));
-        for (_, &id) in deleted.filter(|_| !world().plan.may_fill()) {
-            let age_ms = scheduler::latest_wall_ms() - self.messages[id].stored_at_ms.unwrap_or(0);
-            assert!(age_ms >= retention_ms, "message {id} was deleted at an age of {age_ms} ms");
+    /// No message of [`ORDERS`] below the queue's low mark is younger than its retention allows.
+    pub fn check_deleted(&self, queue: &v1::QueueRange) {
+        let deleted = (ORDERS, (queue.queue, 0))..(ORDERS, (queue.queue, queue.low_offset));
+        for (_, &id) in self.places.range(deleted) {
+            let stored_at_ms = self.messages[id].stored_at_ms.unwrap_or(0);
+            let age_ms = latest_time_ms().saturating_sub(stored_at_ms);
+            assert!(
+                age_ms >= world().plan.least_age_ms(),
+                "message {id} was deleted at {age_ms} ms"
+            );
         }
     }
 
@@ -314,20 +331,24 @@ impl Model {
         assert!(lost.is_empty(), "lost: {topic} lacks {lost:?}");
     }
 
-    /// Once the broker says that a reader is done: it has had all that it was owed, in order.
-    pub fn check_finished(&self, nth: usize) {
+    /// Once the broker says that a reader is done: it has had all that it was owed, in order,
+    /// but for as many as the broker has `counted` as dropped or expired.
+    pub fn check_finished(&self, nth: usize, counted: u64) {
         let (reader, dealings) = (&world().plan.readers[nth], &self.readers[nth].dealings);
         let owed = self.messages.iter().enumerate();
         let mut owed: Vec<_> =
             owed.filter(|(_, it)| it.fate == Fate::Owed && it.is_for(reader)).collect();
         owed.sort_by_key(|(_, message)| message.place);
-        // A broadcast member holds nothing back from a short disk.
-        let may_miss = reader.topic == PRICES && world().plan.may_fill();
+        let may_drop = world().plan.may_drop(reader.topic);
+        // A pull names no group, so what expires before it is counted for none.
+        let is_uncounted = reader.mode == Mode::Pull && world().plan.orders.ttl_ms.is_some();
+        let mut excuses = 0..if is_uncounted { u64::MAX } else { counted * u64::from(may_drop) };
         let (name, mut latest) = (reader.name(), BTreeMap::<Unit, (Id, &Dealings)>::new());
         for (id, message) in owed {
-            let finished = dealings.get(&id).filter(|it| it.is_dead || it.ack_begun.is_some());
-            assert!(finished.is_some() || may_miss, "lost: {name} never finished message {id}");
-            let Some(own) = finished.filter(|it| !it.is_dead) else { continue };
+            let finished = dealings.get(&id).filter(|it| it.is_dead || it.is_acked);
+            let is_accounted = finished.is_some() || excuses.next().is_some();
+            assert!(is_accounted, "lost: {name} never finished message {id}");
+            let Some(own) = finished.filter(|it| !it.is_dead && !may_drop) else { continue };
             let Some((before, earlier)) = latest.insert(message.unit(id, reader.mode), (id, own))
             else {
                 continue;
@@ -335,10 +356,11 @@ impl Model {
             for &(delivery, position) in &own.arrivals {
                 let came_with =
                     earlier.arrivals.iter().any(|it| it.0 == delivery && it.1 < position);
-                let is_in_order = came_with || earlier.ack_begun < Some(delivery);
+                let is_in_order =
+                    came_with || earlier.may_be_finished.is_some_and(|tick| tick < delivery);
                 assert!(
                     is_in_order,
-                    "reordered: {name} got message {id} before {before} was acked"
+                    "reordered: {name} got message {id} before {before} was finished"
                 );
             }
         }

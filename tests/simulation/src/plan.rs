@@ -50,8 +50,8 @@ pub struct Plan {
     pub faults: Vec<Fault>,
     /// For how long faults come and producers send.
     pub storm: Duration,
-    pub queues: u32,
-    pub retention_ms: u64,
+    /// The settings of [`ORDERS`].
+    pub orders: v1::TopicSettings,
     pub producers: usize,
     /// About how many requests each producer makes.
     pub requests: u32,
@@ -70,6 +70,18 @@ impl Plan {
         let is_async = nodes == 1 && dice().u8(..4) == 0;
         let groups = (0..dice().usize(1..=3)).map(|nth| Reader::draw(ORDERS, nth));
         let members = (0..one_of(&[0, 0, 2])).map(|nth| Reader::draw(PRICES, nth));
+        let plain = v1::TopicSettings {
+            queues: Some(dice().u32(1..=3)),
+            retention_ms: Some(one_of(&[1, 300, 1500])),
+            ..v1::TopicSettings::default()
+        };
+        let limited = [
+            plain,
+            v1::TopicSettings { quota_bytes: Some(150 << 10), ..plain },
+            v1::TopicSettings { max_bytes: Some(20 << 10), ..plain },
+            v1::TopicSettings { max_age_ms: Some(300), ..plain },
+            v1::TopicSettings { ttl_ms: Some(300), ..plain },
+        ];
         let fits = |fault: &Fault| nodes > 1 || !fault.needs_set();
         Self {
             nodes,
@@ -80,6 +92,7 @@ impl Plan {
                 tail_cache_bytes: one_of(&[0, 32 << 10, 16 << 20]),
                 checkpoint_log_bytes: one_of(&[16 << 10, 64 << 20]),
                 checkpoint_index_bytes: one_of(&[8 << 10, 4 << 20]),
+                ..Options::default()
             },
             settings: Settings {
                 check_after: millis(50..500),
@@ -93,8 +106,7 @@ impl Plan {
             late_packet_chance: one_of(&[0.0, 0.05, 0.3]),
             faults: Fault::ALL.into_iter().filter(fits).filter(|_| dice().bool()).collect(),
             storm: if nodes == 1 { millis(1000..4000) } else { millis(3000..8000) },
-            queues: dice().u32(1..=3),
-            retention_ms: one_of(&[1, 300, 1500]),
+            orders: one_of(&[plain, one_of(&limited)]),
             producers: dice().usize(1..=3),
             requests: one_of(&[6, 12, 24]),
             body_bytes_max: one_of(&[100, 4000, 12_000]),
@@ -109,6 +121,24 @@ impl Plan {
 
     pub fn may_fill(&self) -> bool {
         self.faults.contains(&Fault::FullDisk)
+    }
+
+    /// Whether `topic` may lose messages that a reader has yet to finish.
+    pub fn may_drop(&self, topic: &str) -> bool {
+        let v1::TopicSettings { max_bytes, max_age_ms, ttl_ms, .. } = self.orders;
+        match topic {
+            ORDERS => max_bytes.or(max_age_ms).or(ttl_ms).is_some(),
+            // A broadcast member holds nothing back from a short disk.
+            _ => self.may_fill(),
+        }
+    }
+
+    /// How long a message of [`ORDERS`] stays at least.
+    pub fn least_age_ms(&self) -> u64 {
+        let v1::TopicSettings { retention_ms, max_age_ms, max_bytes, quota_bytes, .. } =
+            self.orders;
+        let is_pressed = self.may_fill() || max_bytes.or(quota_bytes).is_some();
+        retention_ms.into_iter().chain(max_age_ms).min().filter(|_| !is_pressed).unwrap_or(0)
     }
 
     pub fn topics(&self) -> Vec<&'static str> {

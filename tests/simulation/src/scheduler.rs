@@ -22,6 +22,8 @@ const STEADY_START: Duration = Duration::from_secs(1000);
 const WALL_START: Duration = Duration::from_secs(1_800_000_000);
 /// Reading a clock takes this long, so that a loop which watches one ends.
 const READING: Duration = Duration::from_micros(1);
+/// A clock this far ahead is one that no replica set may believe.
+pub const WILD_SKEW_MS: i64 = 3_600_000;
 
 static SCHEDULER: OnceLock<Mutex<Scheduler>> = OnceLock::new();
 
@@ -70,7 +72,7 @@ struct Scheduler {
     processes: Vec<Slot>,
     /// How far each host's wall clock is ahead.
     skews_ms: [i64; 4],
-    /// The latest time that any wall clock has shown.
+    /// The latest time that any wall clock has shown, but for a wild one.
     latest_wall: Duration,
     /// The chance that a thread which wakes another is taken off its core for a while.
     stall_chance: f64,
@@ -255,7 +257,9 @@ pub fn wall_time() -> Duration {
     let (right, skew_ms) = (WALL_START + all.now - STEADY_START, all.skews_ms[all.host()]);
     let skew = Duration::from_millis(skew_ms.unsigned_abs());
     let time = if skew_ms < 0 { right - skew } else { right + skew };
-    all.latest_wall = all.latest_wall.max(time);
+    if skew_ms < WILD_SKEW_MS {
+        all.latest_wall = all.latest_wall.max(time);
+    }
     time
 }
 

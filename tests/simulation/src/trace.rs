@@ -60,6 +60,9 @@ pub fn tally(what: &'static str, count: u64) {
 
 pub fn end(failure: Option<String>) -> ! {
     let mut story = std::mem::take(&mut *STORY.lock());
+    let logged = String::from_utf8_lossy(&story);
+    tally("leaders elected", logged.matches("this node leads").count() as u64);
+    tally("snapshots installed", logged.matches("the snapshot is installed").count() as u64);
     for (what, count) in TALLIES.lock().iter() {
         _ = writeln!(story, "{TALLY}{count} {what}");
     }

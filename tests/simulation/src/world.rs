@@ -122,9 +122,7 @@ async fn live() {
 
     world.strike_all(Blow::PowerCut, Duration::ZERO).await;
     within("the same after a last power cut", audit::await_drained()).await;
-    within("the dead letters", audit::read_letters()).await;
-    (0..world.plan.readers.len()).for_each(|nth| world.model().check_finished(nth));
-    world.model().check_keys();
+    within("the accounts", audit::settle_accounts()).await;
     within("retention and cleaning", audit::await_cleaned()).await;
     readers.shutdown().await;
     within("every node to stop", world.strike_all(Blow::Stop, PATIENCE)).await;

@@ -1,10 +1,13 @@
 //! Consuming by stream, by `Receive` and by pull, with every kind of answer and with none.
 
+use std::sync::Arc;
+
 use apogee_broker::{
     engine::{Generation, Result, dispatcher::LeaseId, excerpt::singles},
     node::{Caller, Gate, Receipt},
 };
 use apogee_proto::v1::{self, ErrorCode, Outcome};
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
@@ -16,6 +19,9 @@ use crate::{
     world::{millis, world},
 };
 
+/// Acks that were sent and not confirmed. The next session, on whatever node, sends them again.
+type Unconfirmed = Arc<Mutex<Option<(Generation, Vec<(Id, v1::Answer)>)>>>;
+
 fn reader(nth: usize) -> &'static Reader {
     &world().plan.readers[nth]
 }
@@ -26,12 +32,15 @@ fn is_mischievous() -> bool {
 
 pub async fn consume(nth: usize) {
     let (mut client, streams) = (Client::default(), dice().bool());
+    let unconfirmed = Unconfirmed::default();
     loop {
+        let unconfirmed = unconfirmed.clone();
         let session = move |gate, caller| async move {
+            confirm(nth, &caller, &unconfirmed).await?;
             match reader(nth).mode {
                 Mode::Pull => pull(nth, caller).await,
-                _ if streams => stream(nth, gate, caller).await,
-                _ => receive(nth, gate, caller).await,
+                _ if streams => stream(nth, gate, caller, unconfirmed).await,
+                _ => receive(nth, gate, caller, unconfirmed).await,
             }
         };
         if let Err(error) = client.session(session).await {
@@ -104,7 +113,7 @@ impl InHand {
     }
 }
 
-async fn stream(nth: usize, gate: Gate, caller: Caller) -> Result<()> {
+async fn stream(nth: usize, gate: Gate, caller: Caller, unconfirmed: Unconfirmed) -> Result<()> {
     let member = caller.subscribe(&join(nth), String::new()).await?;
     let generation = member.joined()?.generation;
     loop {
@@ -118,17 +127,19 @@ async fn stream(nth: usize, gate: Gate, caller: Caller) -> Result<()> {
                 return Ok(());
             }
             let (acks, last) = delivery.handle().await;
+            *unconfirmed.lock() = Some((Generation(generation), acks.clone()));
             let (ids, mut answers): (Vec<_>, Vec<_>) = acks.into_iter().unzip();
             answers.extend(last);
             let settle = v1::Settle { id: 1, generation, answers, renew: Vec::new() };
             if caller.confirm(member.settle(&settle).await?).await?.refusals.is_empty() {
                 world().model().confirm_acks(nth, &ids);
             }
+            unconfirmed.lock().take_if(|_| !by_chance(0.5));
         }
     }
 }
 
-async fn receive(nth: usize, gate: Gate, caller: Caller) -> Result<()> {
+async fn receive(nth: usize, gate: Gate, caller: Caller, unconfirmed: Unconfirmed) -> Result<()> {
     loop {
         let asked = world().model().ask();
         let (generation, deliveries) = caller.receive(&join(nth), String::new(), 5000).await?;
@@ -136,16 +147,24 @@ async fn receive(nth: usize, gate: Gate, caller: Caller) -> Result<()> {
             deliveries.iter().map(|it| InHand::take(nth, asked, &gate, it)).collect();
         for delivery in in_hand {
             let (acks, last) = delivery.handle().await;
-            let (ids, acks): (Vec<_>, Vec<_>) = acks.into_iter().unzip();
-            if answer(&caller, generation, &acks).await? {
-                world().model().confirm_acks(nth, &ids);
-            }
+            *unconfirmed.lock() = Some((generation, acks));
+            confirm(nth, &caller, &unconfirmed).await?;
             answer(&caller, generation, last.as_slice()).await?;
         }
     }
 }
 
-/// Gives answers with one outcome by receipt. False if a lease was lost.
+async fn confirm(nth: usize, caller: &Caller, unconfirmed: &Unconfirmed) -> Result<()> {
+    let Some((generation, acks)) = unconfirmed.lock().clone() else { return Ok(()) };
+    let (ids, acks): (Vec<_>, Vec<_>) = acks.into_iter().unzip();
+    if answer(caller, generation, &acks).await? {
+        world().model().confirm_acks(nth, &ids);
+    }
+    unconfirmed.lock().take();
+    Ok(())
+}
+
+/// Gives answers with one outcome by receipt. False if a lease was lost or the group moved.
 async fn answer(caller: &Caller, generation: Generation, answers: &[v1::Answer]) -> Result<bool> {
     let Some(&like) = answers.first() else { return Ok(false) };
     let receipt = |it: &v1::Answer| Receipt {
@@ -155,7 +174,7 @@ async fn answer(caller: &Caller, generation: Generation, answers: &[v1::Answer])
         offset: it.offset,
     };
     match caller.answer(answers.iter().map(receipt).collect(), like).await {
-        Err(error) if error.code() == ErrorCode::LeaseLost => Ok(false),
+        Err(error) if [ErrorCode::LeaseLost, ErrorCode::Moved].contains(&error.code()) => Ok(false),
         answered => answered.map(|()| true),
     }
 }

@@ -124,9 +124,8 @@ pub async fn set_up() {
         Err(error) => panic!("the set-up was refused: {error}"),
     };
     for topic in plan.topics() {
-        let retention_ms = (topic == ORDERS).then_some(plan.retention_ms);
-        let settings =
-            v1::TopicSettings { queues: Some(plan.queues), retention_ms, ..<_>::default() };
+        let other = v1::TopicSettings { queues: plan.orders.queues, ..Default::default() };
+        let settings = if topic == ORDERS { plan.orders } else { other };
         made(
             client
                 .insist(move |it| async move { it.create_topic(topic, settings).await.map(drop) })
@@ -171,7 +170,7 @@ pub fn start_readers(tasks: &mut JoinSet<()>) {
             sleep(millis(200..1200)).await;
             let orders = client.call(async |it: Caller| it.topic(ORDERS).await).await;
             for queue in orders.iter().flat_map(|orders| &orders.queues) {
-                world().model().check_deleted(ORDERS, queue, world().plan.retention_ms);
+                world().model().check_deleted(queue);
             }
         }
     });
