@@ -171,7 +171,6 @@ public class RocketLoad {
                                 "the push consumer",
                                 job.count() - missing.getCount(),
                                 job.count()));
-        consumer.shutdown();
     }
 
     /**
@@ -194,7 +193,6 @@ public class RocketLoad {
                         latenciesNs[sent] = passOne(topic, sent, arrivalsNs);
                 },
                 () -> Job.expect("repeated deliveries", arrivalsNs.size(), 0));
-        consumer.shutdown();
     }
 
     static long passOne(Topic topic, int number, BlockingQueue<Long> arrivalsNs) throws Exception {
@@ -206,7 +204,7 @@ public class RocketLoad {
         return arrivedNs - beganNs;
     }
 
-    /** The only member of a new group, not yet started. */
+    /** The only member of a new group, not yet started. It is left idle, as stopping is slow. */
     static DefaultMQPushConsumer consumer(Topic topic, Consumer<List<MessageExt>> handler)
             throws Exception {
         var consumer = new DefaultMQPushConsumer("bench-" + ++groups);

@@ -37,14 +37,14 @@ FEATURES = {
 }
 COUNTS = {
     "empty": 0,
-    "floor": 3_000,
+    "floor": 2_000,
     "lone": 10_000,
     "small": 15_000_000,
     "async": 2_000_000,
     "read": 1_500_000,
     "delivery": 0,
     "queues": 1_000_000,
-    "cold": 1_500_000,
+    "cold": 1_000_000,
     **LOADS,
     **FEATURES,
 }

@@ -13,7 +13,7 @@ from .process import LOOPBACK, free_ports, output_of, start
 
 COUNTS = {
     "empty": 0,
-    "lone": 3_000,
+    "lone": 2_000,
     "many": 120_000,
     "bulk": 400_000,
     "small": 2_000_000,
@@ -24,7 +24,7 @@ COUNTS = {
 }
 # The compiler goes by calls, and lone makes the fewest.
 WARM_UP = {name: count // 2 for name, count in COUNTS.items() if count}
-WARM_UP |= {"lone": 20_000, "delivery": 50_000}
+WARM_UP |= {"lone": 15_000, "delivery": 50_000}
 # Those of Kafka's own start script.
 BROKER_OPTIONS = (
     "-Xms1G",
@@ -42,8 +42,8 @@ def broker(cache: Path, nodes: int) -> Broker:
     if nodes == 1:
         return Broker("kafka", session, COUNTS, WARM_UP)
     # Three JVMs on one machine are several times slower at these.
-    counts = COUNTS | {"lone": 1_000, "many": 50_000, "bulk": 250_000}
-    return Broker("kafka", session, counts, WARM_UP | {"lone": 6_000, "many": 100_000})
+    counts = COUNTS | {"lone": 1_000, "many": 40_000, "bulk": 200_000}
+    return Broker("kafka", session, counts, WARM_UP | {"lone": 4_000, "many": 60_000})
 
 
 @contextmanager

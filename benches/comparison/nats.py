@@ -23,12 +23,12 @@ from .process import LOOPBACK, Child, free_ports, output_of, start
 COUNTS = {
     "empty": 0,
     "lone": 5_000,
-    "many": 10_000,
-    "bulk": 130_000,
-    "small": 220_000,
-    "async": 300_000,
-    "read": 350_000,
-    "drain": 300_000,
+    "many": 7_000,
+    "bulk": 100_000,
+    "small": 160_000,
+    "async": 240_000,
+    "read": 280_000,
+    "drain": 250_000,
 }
 MODES = {
     "lone": "pub sync bench",

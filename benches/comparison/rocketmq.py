@@ -8,9 +8,9 @@ from . import apogee, jvm, rocketmq_server
 from .meter import idle_row
 from .model import Broker, Measure, Plan
 
-COUNTS = {"lone": 3_000, "many": 50_000, "bulk": 250_000, "read": 300_000, "wake": 1_000}
-# The compiler goes by calls, and lone makes the fewest. Read warms up on its own backlog.
-WARM_UP = {"lone": 15_000, "many": 75_000, "bulk": 250_000, "wake": 1_000}
+COUNTS = {"lone": 3_000, "many": 40_000, "bulk": 200_000, "read": 300_000, "wake": 1_000}
+# The compiler goes by calls, and lone makes the fewest. Read warms the consumers up.
+WARM_UP = {"lone": 12_000, "many": 60_000, "bulk": 150_000}
 
 
 def broker(cache: Path) -> Broker:

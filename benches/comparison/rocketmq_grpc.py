@@ -11,8 +11,8 @@ from .model import BenchmarkError, Broker, Job, Measure, Plan, Row
 from .rocketmq_server import call
 
 SDK_VERSION = "5.2.0"
-COUNTS = {"lone": 3_000, "many": 40_000, "drain": 20_000, "drain-fifo": 3_000}
-WARM_UP = {"lone": 8_000, "many": 60_000, "drain": 15_000}
+COUNTS = {"lone": 3_000, "many": 30_000, "drain": 15_000, "drain-fifo": 3_000}
+WARM_UP = {"lone": 6_000, "many": 50_000, "drain": 10_000}
 QUEUES = 8
 
 

@@ -19,7 +19,7 @@ from .results import Failure, Results, is_ours, pace
 from .words import quantity
 
 JOB_LIMIT_SECONDS = 90
-DELIVERY_SECONDS = 3
+DELIVERY_SECONDS = 2
 
 
 @dataclass
