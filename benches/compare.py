@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from comparison import (
@@ -143,19 +144,20 @@ def run(errand: Errand, options: Options, data: Path) -> None:
     began, results, rounds = time.monotonic(), errand.results, options.rounds or errand.part.rounds
     results.runs.append(Run(time.strftime("%F"), machine(data), rounds, options.scale))
     plan = Plan(data, options.scale, errand.part.nodes)
+    file = page.file_of(errand.name)
+    amends = options.publish and (options.brokers or options.workloads)
+    saved = Results.load(file) if amends else Results()
     try:
         for broker in errand.brokers:
-            Turn(broker, plan, errand.workloads, rounds, results).take()
+            Turn(broker, plan, errand.workloads, rounds, results, saved).take()
     finally:
         met = [target for target in errand.part.targets(results) if target.value is not None]
         text = f"{tables.of_rows(results)}\n\n{tables.of_targets(met)}\n"
         print(results.to_json() if options.json else text, flush=True)
     print(f"{errand.name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
     if options.publish:
-        file = page.file_of(errand.name)
-        if options.brokers or options.workloads:
-            results = Results.load(file).amended(results, errand.names, errand.workloads)
-        file.write_text(results.to_json())
+        asked = product(errand.names, errand.workloads)
+        file.write_text(saved.amended(results, asked).to_json())
         page.redraw()
 
 

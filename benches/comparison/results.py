@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
@@ -72,10 +72,11 @@ class Results:
         samples = filter(None, (self.get(broker, workload, figure) for broker in brokers))
         return max(samples, key=lambda sample: sample.merit, default=None)
 
-    def amended(self, newer: Self, brokers: Collection[str], workloads: Collection[str]) -> Self:
-        """With `newer` in place of what it measured, or was asked to."""
-        replaced = {(row.broker, row.workload) for row in newer.rows}
-        replaced |= {(broker, workload) for broker in brokers for workload in workloads}
+    def amended(self, newer: Self, asked: Iterable[tuple[str, str]] = ()) -> Self:
+        """With `newer` in place of what it measured, and of each broker and workload `asked`."""
+        replaced = {(row.broker, row.workload) for row in newer.rows}.union(asked)
+        # Apogee's delivery took its pace from that peer's.
+        replaced |= {("apogee", f"delivery-{peer}") for peer, it in replaced if it == "delivery"}
         rows = [row for row in self.rows if (row.broker, row.workload) not in replaced]
         failures = [it for it in self.failures if (it.broker, it.workload) not in replaced]
         return type(self)(self.runs + newer.runs, rows + newer.rows, failures + newer.failures)

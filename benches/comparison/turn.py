@@ -30,6 +30,8 @@ class Turn:
     rounds: int
     results: Results
     """Of the brokers before this one. Its own are added."""
+    saved: Results
+    """Those that this run amends, if any."""
     _serials: Iterator[int] = field(default_factory=count)
     _current: str | None = None
     """The workload that a failure would be charged to."""
@@ -74,9 +76,10 @@ class Turn:
             yield from self._run(measure, workload, self.broker.counts[workload])
             return
         # A peer runs at half its own top rate, and Apogee at the pace of each such peer.
-        paced = [peer for peer in self.results.peers if self.results.get(peer, workload)]
+        known = self.saved.amended(self.results)
+        paced = [peer for peer in known.peers if known.get(peer, workload)]
         for peer in paced if is_ours(name) else [name]:
-            if top := self.results.get(peer, "bulk"):
+            if top := known.get(peer, "bulk"):
                 rate = pace(top.median)
                 rows = self._run(measure, workload, rate * DELIVERY_SECONDS, rate)
                 own = f"{workload}-{peer}" if is_ours(name) else workload
