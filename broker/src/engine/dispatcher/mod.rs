@@ -186,6 +186,17 @@ impl Dispatcher {
         dispatcher
     }
 
+    /// The id of its next lease.
+    pub fn next_lease(&self) -> LeaseId {
+        LeaseId(self.issued.end)
+    }
+
+    /// Makes a new dispatcher's ids follow an earlier one's, as the time may have stood still since.
+    pub fn issue_from(&mut self, first: LeaseId) {
+        let first = first.0.max(self.issued.end);
+        self.issued = first..first;
+    }
+
     pub fn policy(&self) -> &Policy {
         &self.lanes.policy
     }

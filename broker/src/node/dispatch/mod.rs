@@ -11,7 +11,10 @@ mod scans;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -28,7 +31,7 @@ use super::{
 use crate::engine::{
     Dispatcher, Error, Generation, Ledger, Result,
     clock::Now,
-    dispatcher::{Burial, Identity, MemberId, Scan},
+    dispatcher::{Burial, Identity, LeaseId, MemberId, Scan},
     filter::Filter,
     ledger::SubscriptionName,
     record::EventKind,
@@ -44,7 +47,11 @@ const GATHERING: Duration = Duration::from_millis(5);
 
 /// The running dispatchers.
 #[derive(Debug, Default)]
-pub struct Dispatches(Mutex<BTreeMap<Generation, Arc<Dispatch>>>);
+pub struct Dispatches {
+    running: Mutex<BTreeMap<Generation, Arc<Dispatch>>>,
+    /// Above every lease id of those that have ended.
+    next_lease: AtomicU64,
+}
 
 /// While this is held, no dispatcher starts or ends and no member joins.
 pub struct Registry<'a> {
@@ -85,15 +92,20 @@ struct State {
 
 impl Dispatches {
     pub fn lock(self: &Arc<Self>) -> Registry<'_> {
-        Registry { running: self.0.lock(), dispatches: self }
+        Registry { running: self.running.lock(), dispatches: self }
     }
 
     pub fn get(&self, generation: Generation) -> Option<Arc<Dispatch>> {
-        self.0.lock().get(&generation).cloned()
+        self.running.lock().get(&generation).cloned()
+    }
+
+    /// Call it with the list locked.
+    fn note_end(&self, dispatcher: &Dispatcher) {
+        self.next_lease.fetch_max(dispatcher.next_lease().0, Ordering::Relaxed);
     }
 
     pub fn close_all(&self, error: &Error) {
-        std::mem::take(&mut *self.0.lock())
+        std::mem::take(&mut *self.running.lock())
             .values()
             .for_each(|dispatch| dispatch.close(error.clone()));
     }
@@ -118,7 +130,8 @@ impl Registry<'_> {
                 &ledger.topic_of(subscription).spec.name,
                 &subscription.member,
             ];
-            let dispatcher = Dispatcher::new(ledger, subscription, now);
+            let mut dispatcher = Dispatcher::new(ledger, subscription, now);
+            dispatcher.issue_from(LeaseId(self.dispatches.next_lease.load(Ordering::Relaxed)));
             Ok((
                 dispatcher,
                 subscription.topic,
@@ -319,6 +332,7 @@ impl Dispatch {
         registry.close_orphans(&self.log);
         registry.running.retain(|_, running| !Arc::ptr_eq(running, &self));
         self.close(error);
+        dispatches.note_end(&self.state.lock().dispatcher);
     }
 
     /// Returns once the dispatcher has been idle for long, and is no longer listed.
@@ -378,7 +392,7 @@ impl Dispatch {
     }
 
     fn retire(self: &Arc<Self>, dispatches: &Dispatches) -> bool {
-        let mut running = dispatches.0.lock();
+        let mut running = dispatches.running.lock();
         let state = self.state.lock();
         let called =
             state.last_caller.as_ref().is_some_and(|(called, _)| called.elapsed() < LINGER);
@@ -386,6 +400,7 @@ impl Dispatch {
         let unused = Arc::strong_count(self) == 2 && state.closed.is_none();
         let idle =
             unused && !called && state.dispatcher.is_idle() && !state.dispatcher.has_proposal();
+        dispatches.note_end(&state.dispatcher);
         idle && running.remove(&self.generation).is_some()
     }
 
