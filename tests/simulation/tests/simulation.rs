@@ -41,3 +41,14 @@ fn a_seed_replays_its_run_exactly_and_another_seed_does_not() {
         assert!(story == simulate(nodes, 7, 1) && story != simulate(nodes, 8, 1));
     }
 }
+
+/// A seed draws the same plan from one build to the next, though not the same schedule.
+#[test]
+fn the_seeds_that_found_faults_pass() {
+    // Receipts were refused once the clock had been set back, and while it stood still.
+    for seed in [568, 800, 919] {
+        simulate(1, seed, 1);
+    }
+    // A node that was stopped took the end of its Raft for a failure.
+    simulate(3, 10, 1);
+}

@@ -208,3 +208,15 @@ fn levels_that_have_left_too_many_gaps_let_the_cursor_close_them() {
     }
     assert!(hindered && finished == count);
 }
+
+#[test]
+fn lease_ids_rise_across_a_restart_with_the_clock_set_back() {
+    let World { mut sequencer, generation, now, .. } = World::new(1, Order::None);
+    let first_lease = |ledger: &Ledger, now| {
+        Dispatcher::new(ledger, ledger.generation(generation).unwrap(), now).next_lease()
+    };
+    let an_hour_on = Now { time: now.after(Duration::from_hours(1)), ..now };
+    let last = sequencer.take_entries().last().map(|entry| entry.id);
+    let restarted = Sequencer::new(Arc::default(), sequencer.ledger().clone(), last, now.time);
+    assert!(first_lease(restarted.ledger(), now) > first_lease(sequencer.ledger(), an_hour_on));
+}
