@@ -176,6 +176,22 @@ async fn with_async_flush_consumers_see_only_what_is_synced() {
 }
 
 #[tokio::test]
+async fn an_ordered_lease_does_not_run_out_while_the_disk_holds_back_its_delivery() {
+    let disk = FaultyDisk::new();
+    let Served { api, .. } = &serve(&disk, FlushMode::Sync).await;
+    let brief = ReceiveRequest { lease_ms: 3000, wait_ms: 0, ..receiving("t", "g") };
+    api.assert_dry(&brief).await;
+    api.send("t", [keyed("k", "first")]).await;
+
+    let stall = disk.stall_syncs();
+    let (taken, ()) = tokio::join!(api.take(&brief, 1), async {
+        pass(now_ms() + brief.lease_ms + 1000).await;
+        drop(stall);
+    });
+    api.renew(&taken, 0).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_sender_that_reads_no_replies_holds_up_no_other() {
     let disk = FaultyDisk::new();
     let options = Options { segment_bytes: 16 << 20, ..Options::default() };

@@ -66,7 +66,7 @@ pub fn end(failure: Option<String>) -> ! {
     for (what, count) in TALLIES.lock().iter() {
         _ = writeln!(story, "{TALLY}{count} {what}");
     }
-    failure.iter().for_each(|failure| _ = writeln!(story, "{failure}"));
+    failure.iter().for_each(|failure| _ = writeln!(story, "{}", failure.replace('\n', ";")));
     _ = io::stdout().write_all(&story);
     std::process::exit(failure.is_some().into())
 }

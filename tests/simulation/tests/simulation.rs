@@ -49,6 +49,8 @@ fn the_seeds_that_found_faults_pass() {
     for seed in [568, 800, 919] {
         simulate(1, seed, 1);
     }
+    // A slow disk let `Receive` hand out a key that had meanwhile gone to another consumer.
+    simulate(1, 15050, 1);
     // A node that was stopped took the end of its Raft for a failure.
     simulate(3, 10, 1);
 }

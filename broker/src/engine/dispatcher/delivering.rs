@@ -1,5 +1,7 @@
 //! Whose turn it is, and what one delivery holds.
 
+use std::time::Duration;
+
 use apogee_proto::v1::{self, DeadReason, Order};
 
 use super::{
@@ -103,5 +105,17 @@ impl Dispatcher {
         let duration = member.terms.lease;
         self.extend(id, duration, now);
         Some(v1::Delivery { lease: id.0, runs: excerpt.runs })
+    }
+
+    /// Keeps a lease from running out while its delivery waits for the disk.
+    pub fn hold_back(&mut self, id: LeaseId) {
+        let deadline = self.leases.get_mut(&id).and_then(|lease| lease.deadline.take());
+        deadline.map(|deadline| self.deadlines.remove(&(deadline, id)));
+    }
+
+    /// Gives a lease that was held back its whole `duration`. False if it has ended all the same.
+    pub fn hand_out(&mut self, id: LeaseId, duration: Duration, now: Now) -> bool {
+        let Some(lease) = self.leases.get_mut(&id) else { return false };
+        self.deadlines.insert((*lease.deadline.insert(now.instant + duration), id))
     }
 }

@@ -12,7 +12,7 @@ use super::Dispatch;
 use crate::{
     engine::{
         Error, Result,
-        dispatcher::{MemberId, Offer, Terms},
+        dispatcher::{LeaseId, MemberId, Offer, Terms},
         excerpt::Excerpt,
         filter::Filter,
     },
@@ -96,13 +96,16 @@ impl Consumer {
             }
             loaded => loaded?,
         };
-        let (deliveries, holds) = self.dispatch.with_state(|state, now| {
+        let (mut deliveries, holds) = self.dispatch.with_state(|state, now| {
             let start = |(lease, excerpt)| state.dispatcher.loaded(lease, excerpt, now);
             let deliveries: Vec<_> = loaded.into_iter().filter_map(start).collect();
             let runs = deliveries.iter().flat_map(|delivery| &delivery.runs);
             self.dispatch.tally.delivered.add(runs.map(|run| u64::from(run.count)).sum());
             // An ordered lease that outlives its call is logged before anyone holds it.
             let holds = self.terms.detached && state.dispatcher.has_proposal();
+            if holds {
+                deliveries.iter().for_each(|it| state.dispatcher.hold_back(LeaseId(it.lease)));
+            }
             Ok((
                 deliveries,
                 holds.then(|| self.dispatch.propose(state, Vec::new(), now)).transpose()?,
@@ -110,6 +113,10 @@ impl Consumer {
         })?;
         if let Some(holds) = holds {
             log.accepted(holds).await?;
+            self.dispatch.with(|dispatcher, now| {
+                deliveries
+                    .retain(|it| dispatcher.hand_out(LeaseId(it.lease), self.terms.lease, now))
+            })?;
         }
         Ok(deliveries)
     }
