@@ -10,7 +10,7 @@ use crate::{
     Error, Result,
     guide::Guide,
     proto::{self, broker_client::BrokerClient},
-    search::{Addresses, Found},
+    search::{Addresses, Found, dial},
     security::Wire,
 };
 
@@ -96,8 +96,7 @@ impl Connection {
         };
         let mut own = own.lock();
         own.take_if(|(to, _)| !Arc::ptr_eq(to, &found));
-        let (_, socket) =
-            own.get_or_insert_with(|| (found.clone(), found.place.endpoint.connect_lazy()));
+        let (_, socket) = own.get_or_insert_with(|| (found.clone(), dial(&found.place.endpoint)));
         Route { wire: self.guide.addresses.wire(socket), found }
     }
 

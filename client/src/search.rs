@@ -10,8 +10,13 @@ use std::{
 };
 
 use futures_util::{StreamExt as _, future::BoxFuture, stream::FuturesUnordered};
-use tokio::time::{self, Instant};
+use hyper_util::{client::legacy::connect::HttpConnector, rt::TokioIo};
+use tokio::{
+    net::TcpStream,
+    time::{self, Instant},
+};
 use tonic::transport::{self, Endpoint};
+use tower::ServiceExt as _;
 
 use crate::{
     Error, ErrorCode, Result,
@@ -42,15 +47,25 @@ pub(crate) struct Place {
 impl Place {
     fn new(endpoint: Endpoint) -> Self {
         let endpoint = endpoint
-            .tcp_nodelay(true)
-            .connect_timeout(DIAL_TIMEOUT)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .max_frame_size(FRAME_BYTES)
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT);
-        Self { socket: endpoint.connect_lazy(), endpoint }
+        Self { socket: dial(&endpoint), endpoint }
     }
+}
+
+/// A socket that connects when it is first used, and again after it breaks.
+pub(crate) fn dial(endpoint: &Endpoint) -> transport::Channel {
+    let mut connector = HttpConnector::new();
+    connector.enforce_http(false);
+    connector.set_connect_timeout(Some(DIAL_TIMEOUT));
+    endpoint.connect_with_connector_lazy(connector.map_response(|io: TokioIo<TcpStream>| {
+        // A socket that has broken already says so when it is used.
+        let _ = apogee_proto::socket::tune(io.inner().into());
+        io
+    }))
 }
 
 fn address(endpoint: &Endpoint) -> &str {
@@ -256,7 +271,7 @@ impl<'a> Search<'a> {
             let answer = time::timeout(patience, addresses.describe(&place)).await;
             if answer.is_err() {
                 // A socket that a partition has silenced can stay silent long after it heals.
-                place.socket = place.endpoint.connect_lazy();
+                place.socket = dial(&place.endpoint);
             }
             let answer = answer.unwrap_or_else(|_| Err(Error::no_answer()));
             // A node that is cut off, or whose disk is full, knows no leader although there is one.

@@ -6,6 +6,7 @@
 pub mod batch;
 mod codec;
 mod error;
+pub mod socket;
 mod view;
 
 pub use view::{Malformed, MessageView};

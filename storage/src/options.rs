@@ -6,7 +6,8 @@ pub enum FlushMode {
     /// Direct writes, for a caller that flushes after every append.
     #[default]
     Sync,
-    /// Copies into the page cache, for a caller that appends while another thread flushes.
+    /// Copies into the page cache unless appends are large, for a caller that appends while another
+    /// thread flushes.
     Async,
 }
 

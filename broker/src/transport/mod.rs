@@ -138,7 +138,7 @@ impl Listener {
 }
 
 async fn greet(socket: TcpStream, peer: SocketAddr, tls: Arc<ServerConfig>) -> io::Result<Stream> {
-    socket.set_nodelay(true)?;
+    apogee_proto::socket::tune((&socket).into())?;
     let local = socket.local_addr()?;
     let mut first = [0];
     if timeout(SILENCE_MAX, socket.peek(&mut first)).await?? == 0 {

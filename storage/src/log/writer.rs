@@ -1,4 +1,4 @@
-//! Appending: each call encodes its entries into one buffer per segment, and writes that once.
+//! Appending: each call encodes its entries into as few buffers as it can, and writes each once.
 //!
 //! Appending never syncs and takes no lock that is held during a sync. The buffers go on to serve
 //! as the tail cache. Every segment keeps room for a marker after its last entry.
@@ -21,8 +21,10 @@ use crate::error::Result;
 use crate::folder::Folder;
 use crate::{Entry, FlushMode, Options, StoreError, buffer};
 
-/// A piece smaller than this is copied out, so that it does not hold a whole buffer.
-const COPY_BELOW_BYTES: usize = 64 << 10;
+/// A write of this much is faster from a huge page. A store that makes none stays small.
+const HUGE_FROM_BYTES: usize = 32 << 10;
+/// A longer write is no faster, and buffers of few sizes are nearly always reused.
+const WRITE_BYTES: u64 = (4 << 20) - BLOCK_BYTES;
 
 /// The first write to an allocated block makes the next sync commit the file system's journal,
 /// which doubles its time. Writing zeros ahead pays that once for many groups, but writes each
@@ -30,6 +32,10 @@ const COPY_BELOW_BYTES: usize = 64 << 10;
 const ZERO_BELOW_BYTES: u64 = 96 << 10;
 const ZERO_BYTES_MIN: u64 = 256 << 10;
 const ZERO_BYTES_MAX: u64 = 2 << 20;
+
+/// With async flush, groups average this much only if they pile up. The page cache would then add a
+/// copy and spare no wait, as the disk sets the pace anyway.
+const DIRECT_FROM_BYTES: u64 = 512 << 10;
 
 /// Continues a log whose segments are all sealed and whose entries are all synced.
 pub(crate) fn start(
@@ -90,7 +96,7 @@ pub struct Writer {
     segment_bytes: u64,
 }
 
-/// Consecutive entries that go into one segment.
+/// Consecutive entries that go into one write.
 #[derive(Debug, Default)]
 struct Batch {
     fresh: Option<Segment>,
@@ -100,7 +106,7 @@ struct Batch {
 
 impl Writer {
     /// Writes entries after the last one. On return they survive a kill of the process, and after
-    /// the next flush a power cut. Each call is one write, so pass everything that is waiting.
+    /// the next flush a power cut. Entries share writes, so pass everything that is waiting.
     ///
     /// An invalid entry, or a disk too full for the next segment, refuses the whole call and leaves
     /// the log as it was. Any other failure stops the log.
@@ -170,7 +176,7 @@ impl Writer {
                     })?;
                 (chain.previous, room) = (segment.id, segment.file_bytes - FRAMES_START);
                 batches.push(Batch { fresh: Some(segment), ..Batch::default() });
-            } else if batches.is_empty() {
+            } else if batches.last().is_none_or(|last| last.bytes + bytes > WRITE_BYTES) {
                 batches.push(Batch::default());
             }
             let batch = batches.last_mut().expect("a batch was just made sure of");
@@ -240,41 +246,40 @@ impl Head {
         let place = Place { segment: *id, start: active.end, end: active.end + length };
         let frames = active.partial_block.len()..active.partial_block.len() + length as usize;
         let blocks_bytes = frames.end.next_multiple_of(BLOCK_BYTES as usize);
-        let mut buffer = file.folder.buffers.take(blocks_bytes);
+        let least_bytes = if blocks_bytes < HUGE_FROM_BYTES { 0 } else { buffer::HUGE_PAGE_BYTES };
+        let mut buffer = file.folder.buffers.take(blocks_bytes.max(least_bytes));
+        let buffer_bytes = buffer.as_ref().len();
         let blocks = &mut buffer.as_mut()[..blocks_bytes];
         encode(place, &mut blocks[frames.clone()]);
 
-        match self.mode {
-            FlushMode::Async => {
-                let frames = &blocks[frames.clone()];
-                file.fill(frames.len(), |file| file.write_mapped(place.start, frames))?;
-            }
-            FlushMode::Sync => {
-                blocks[..frames.start].copy_from_slice(&active.partial_block);
-                blocks[frames.end..].fill(0);
-                let start = place.start - frames.start as u64;
-                file.fill(blocks.len(), |file| file.write_direct(start, blocks))?;
-                let partial = frames.end - frames.end % BLOCK_BYTES as usize..frames.end;
-                blocks[partial].clone_into(&mut active.partial_block);
-
-                self.average_bytes = (self.average_bytes * 7 + length) / 8;
-                let end = start + blocks.len() as u64;
-                if self.average_bytes < ZERO_BELOW_BYTES && end > active.zeroed_end {
-                    let ahead = (self.average_bytes * 256).clamp(ZERO_BYTES_MIN, ZERO_BYTES_MAX);
-                    let ahead = ahead.min(file_bytes / 8).next_multiple_of(BLOCK_BYTES);
-                    let zeros = &self.zeros[..ahead.min(file_bytes - end) as usize];
-                    file.fill(zeros.len(), |file| file.write_direct(end, zeros))?;
-                    active.zeroed_end = end + zeros.len() as u64;
-                }
+        blocks[..frames.start].copy_from_slice(&active.partial_block);
+        let start = place.start - frames.start as u64;
+        self.average_bytes = (self.average_bytes * 7 + length) / 8;
+        if self.mode == FlushMode::Async && self.average_bytes < DIRECT_FROM_BYTES {
+            let frames = &blocks[frames.clone()];
+            file.fill(frames.len(), |file| file.write_mapped(place.start, frames))?;
+        } else {
+            blocks[frames.end..].fill(0);
+            file.fill(blocks.len(), |file| file.write_direct(start, blocks))?;
+            let end = start + blocks.len() as u64;
+            if self.average_bytes < ZERO_BELOW_BYTES && end > active.zeroed_end {
+                let ahead = (self.average_bytes * 256).clamp(ZERO_BYTES_MIN, ZERO_BYTES_MAX);
+                let ahead = ahead.min(file_bytes / 8).next_multiple_of(BLOCK_BYTES);
+                let zeros = &self.zeros[..ahead.min(file_bytes - end) as usize];
+                file.fill(zeros.len(), |file| file.write_direct(end, zeros))?;
+                active.zeroed_end = end + zeros.len() as u64;
             }
         }
+        let partial = frames.end - frames.end % BLOCK_BYTES as usize..frames.end;
+        blocks[partial].clone_into(&mut active.partial_block);
         active.end = place.end;
         file.folder.space.appended(length, file_bytes - place.end);
 
-        let (heap_bytes, bytes) = if frames.len() < COPY_BELOW_BYTES {
+        // A small piece is copied out, so that it does not hold a whole buffer.
+        let (heap_bytes, bytes) = if frames.len() < buffer_bytes / 2 {
             (frames.len(), Bytes::copy_from_slice(&blocks[frames]))
         } else {
-            (buffer.as_ref().len(), Bytes::from_owner(buffer).slice(frames))
+            (buffer_bytes, Bytes::from_owner(buffer).slice(frames))
         };
         Ok((active.segment.clone(), Piece { place, bytes, heap_bytes }))
     }
