@@ -42,7 +42,21 @@ fn main() -> Result<(), Box<dyn Error>> {
     let builder = tonic_prost_build::configure()
         .codec_path("crate::codec::Codec")
         .skip_debug([".apogee.v1.Secret"]);
-    builder.bytes(".").btree_map(".").compile_fds(files)?;
+    builder.clone().build_server(false).bytes(".").btree_map(".").compile_fds(files.clone())?;
+
+    // The broker serves these through `wire`, so its traits go without them.
+    let services = files.file.iter_mut().flat_map(|file| &mut file.service);
+    for broker in services.filter(|service| service.name() == "Broker") {
+        broker.method.retain(|own| !["SendStream", "Subscribe", "Read"].contains(&own.name()));
+    }
+    // Comments are found by a method's place, which has moved.
+    files.file.iter_mut().for_each(|file| file.source_code_info = None);
+    let servers = builder.build_client(false);
+    fs::create_dir_all(out.join("servers"))?;
+    servers
+        .extern_path(".apogee.v1", "crate::v1")
+        .out_dir(out.join("servers"))
+        .compile_fds(files)?;
 
     println!("cargo::rerun-if-changed=rocketmq");
     let files = protox::compile(["rocketmq/service.proto"], ["."])?;

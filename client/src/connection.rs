@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use apogee_proto::wire;
+use futures_util::Stream;
 use parking_lot::Mutex;
 use tokio::{sync::watch, task::JoinSet, time};
 use tonic::{Response, Status, transport};
@@ -45,6 +47,15 @@ pub(crate) struct Route {
 impl Route {
     pub fn broker(&self) -> Broker {
         BrokerClient::new(self.wire.clone()).max_decoding_message_size(DECODE_LIMIT_BYTES)
+    }
+
+    /// Opens one of the streams that carry batches.
+    pub async fn open<T: prost::Message + 'static, U>(
+        &self,
+        path: &'static str,
+        requests: impl Stream<Item = T> + Send + 'static,
+    ) -> Result<wire::Incoming<U>> {
+        Ok(wire::call(self.wire.clone(), path, requests).await?)
     }
 
     pub fn description(&self) -> &proto::DescribeResponse {

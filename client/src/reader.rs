@@ -13,12 +13,12 @@ use std::{
     time::Duration,
 };
 
+use apogee_proto::wire::{self, Incoming};
 use futures_util::{
     Stream, StreamExt,
     future::BoxFuture,
     stream::{self, BoxStream},
 };
-use tonic::Streaming;
 
 use crate::{
     Client, Error, Filter, Received, Result, Start,
@@ -90,13 +90,13 @@ impl IntoFuture for ReadBuilder {
     }
 }
 
-type Responses = (Route, Streaming<proto::ReadResponse>);
+type Responses = (Route, Incoming<proto::ReadResponse>);
 
 async fn open(
     route: Route,
     request: proto::ReadRequest,
 ) -> Result<(proto::ReadResponse, Responses)> {
-    let mut responses = route.broker().read(request).await?.into_inner();
+    let mut responses = route.open(wire::READ, stream::iter([request])).await?;
     Ok((responses.message().await?.ok_or_else(Error::stream_ended)?, (route, responses)))
 }
 

@@ -8,6 +8,7 @@ mod codec;
 mod error;
 pub mod socket;
 mod view;
+pub mod wire;
 
 pub use view::{Malformed, MessageView};
 
@@ -15,6 +16,7 @@ pub use view::{Malformed, MessageView};
 #[allow(clippy::large_enum_variant, clippy::doc_markdown)]
 pub mod v1 {
     include!(concat!(env!("OUT_DIR"), "/apogee.v1.rs"));
+    include!(concat!(env!("OUT_DIR"), "/servers/apogee.v1.rs"));
 }
 
 /// The package `apache.rocketmq.v2`, which RocketMQ 5's SDKs speak, as far as the broker serves it.

@@ -1,9 +1,13 @@
-//! Cuts the wanted messages out of stored runs, without copying them.
+//! Cuts the wanted messages out of stored runs, and copies them into one buffer.
+//!
+//! That is their only copy on the way to the socket. However long a client leaves them unread, they
+//! then hold on to no mapping, file or write buffer, and touching them cannot wait for the disk.
 
 use std::ops::Range;
 
 use apogee_proto::{batch, v1};
 use apogee_storage::{StoredRun, Timestamp};
+use bytes::Bytes;
 
 use super::{index, push_range};
 
@@ -93,6 +97,69 @@ impl Excerpt {
     }
 }
 
+/// An excerpt in the making, whose bytes still lie in the stored runs.
+#[derive(Default)]
+struct Cuttings<'a> {
+    excerpt: Excerpt,
+    /// Of each run of the excerpt.
+    lengths: Vec<usize>,
+    parts: Vec<&'a [u8]>,
+}
+
+impl<'a> Cuttings<'a> {
+    /// Adds the messages at `offsets` of `stored`, to the last run if they continue it.
+    #[inline]
+    fn add(
+        &mut self,
+        stored: &'a StoredRun,
+        offsets: Range<u64>,
+        span: Range<usize>,
+        attempt: u32,
+    ) {
+        if offsets.is_empty() {
+            return;
+        }
+        let StoredRun { run, time } = stored;
+        let number = run.number.0 + (offsets.start - run.offset);
+        let count = (offsets.end - offsets.start) as u32;
+        let continues = |last: &v1::Run| {
+            let before = u64::from(last.count);
+            (last.offset + before, last.number + before, last.stored_at_ms, last.attempt)
+                == (offsets.start, number, time.0, attempt)
+        };
+        match self.excerpt.runs.last_mut().zip(self.lengths.last_mut()) {
+            Some((last, length)) if continues(last) => {
+                last.count += count;
+                *length += span.len();
+            }
+            _ => {
+                let (queue, offset, stored_at_ms, batch) =
+                    (run.queue.0, offsets.start, time.0, Bytes::new());
+                self.excerpt.runs.push(v1::Run {
+                    queue,
+                    offset,
+                    number,
+                    stored_at_ms,
+                    attempt,
+                    count,
+                    batch,
+                });
+                self.lengths.push(span.len());
+            }
+        }
+        self.parts.push(&run.bytes[span]);
+    }
+
+    fn finish(mut self, until: u64) -> Excerpt {
+        let mut joined = Bytes::from(self.parts.concat());
+        let bytes = joined.len();
+        for (run, length) in self.excerpt.runs.iter_mut().zip(self.lengths) {
+            run.batch = joined.split_to(length);
+        }
+        Excerpt { until, bytes, ..self.excerpt }
+    }
+}
+
 /// Takes `wanted` from `stored` until either ends or there is no more `room`. Both are ascending.
 pub fn excerpt(
     stored: &[StoredRun],
@@ -100,9 +167,9 @@ pub fn excerpt(
     room: &mut Room,
     freshness: Freshness,
 ) -> Excerpt {
-    let mut excerpt = Excerpt::default();
+    let (mut cuttings, mut until) = (Cuttings::default(), 0);
     let mut wanted = wanted.iter().peekable();
-    for StoredRun { run, time } in stored {
+    for stored @ StoredRun { run, time } in stored {
         let whole = run.offsets();
         let stale = freshness.topic_has_expired(*time);
         let expiring = run.traits & index::EXPIRING != 0;
@@ -111,27 +178,12 @@ pub fn excerpt(
         while let Some(portion) = wanted.peek().filter(|next| next.offsets.start < whole.end) {
             let offsets =
                 portion.offsets.start.max(whole.start)..portion.offsets.end.min(whole.end);
-            let mut slice = |offsets: Range<u64>, span: Range<usize>| {
-                if offsets.is_empty() {
-                    return;
-                }
-                excerpt.bytes += span.len();
-                excerpt.runs.push(v1::Run {
-                    queue: run.queue.0,
-                    offset: offsets.start,
-                    number: run.number.0 + (offsets.start - run.offset),
-                    stored_at_ms: time.0,
-                    attempt: portion.attempt,
-                    count: (offsets.end - offsets.start) as u32,
-                    batch: run.bytes.slice(span),
-                });
-            };
-
+            let attempt = portion.attempt;
             if stale {
-                push_range(&mut excerpt.expired, offsets.clone());
+                push_range(&mut cuttings.excerpt.expired, offsets.clone());
             } else if offsets == whole && !expiring && run.bytes.len() <= room.bytes {
                 room.take(run.bytes.len());
-                slice(whole.clone(), 0..run.bytes.len());
+                cuttings.add(stored, whole.clone(), 0..run.bytes.len(), attempt);
             } else {
                 let (mut first, mut span) = (offsets.start, 0..0);
                 let within = frames.by_ref().skip_while(|(offset, _)| *offset < offsets.start);
@@ -143,29 +195,28 @@ pub fn excerpt(
                             freshness.now,
                         )
                     {
-                        slice(first..offset, span.clone());
-                        push_range(&mut excerpt.expired, offset..offset + 1);
+                        cuttings.add(stored, first..offset, span.clone(), attempt);
+                        push_range(&mut cuttings.excerpt.expired, offset..offset + 1);
                         first = offset + 1;
                     } else if room.take(frame.span.len()) {
                         span =
                             if offset == first { frame.span } else { span.start..frame.span.end };
                     } else {
-                        slice(first..offset, span);
-                        excerpt.until = offset;
-                        return excerpt;
+                        cuttings.add(stored, first..offset, span, attempt);
+                        return cuttings.finish(offset);
                     }
                 }
-                slice(first..offsets.end, span);
+                cuttings.add(stored, first..offsets.end, span, attempt);
             }
 
-            excerpt.until = offsets.end;
+            until = offsets.end;
             if portion.offsets.end > whole.end {
                 break;
             }
             wanted.next();
         }
     }
-    excerpt
+    cuttings.finish(until)
 }
 
 /// One message of a slice, with its envelope.

@@ -1,7 +1,7 @@
-//! The service `apogee.v1.Broker`.
+//! The service `apogee.v1.Broker`, apart from the streams that carry batches.
 
 use apogee_proto::v1::{self, Outcome, broker_server::Broker};
-use tonic::{Request, Response, Streaming};
+use tonic::{Request, Response};
 
 use super::{
     Reply, Service, UNARY_BYTES_MAX, caller, receipt, reply,
@@ -15,9 +15,6 @@ use crate::{
 
 #[tonic::async_trait]
 impl Broker for Service {
-    type SendStreamStream = Outgoing<v1::SendReply>;
-    type SubscribeStream = Outgoing<v1::SubscribeResponse>;
-    type ReadStream = Outgoing<v1::ReadResponse>;
     type ChecksStream = Outgoing<v1::Check>;
 
     async fn describe(&self, request: Request<v1::DescribeRequest>) -> Reply<v1::DescribeResponse> {
@@ -31,22 +28,6 @@ impl Broker for Service {
         let _waiting =
             waiting.map_err(|_| engine::Error::Overloaded { limit_bytes: UNARY_BYTES_MAX })?;
         reply(caller.confirm(caller.send(request.into_inner()).await?).await)
-    }
-
-    async fn send_stream(
-        &self,
-        request: Request<Streaming<v1::SendRequest>>,
-    ) -> Reply<Self::SendStreamStream> {
-        let caller = caller(&request);
-        Ok(Response::new(streams::sends(caller, request.into_inner())))
-    }
-
-    async fn subscribe(
-        &self,
-        request: Request<Streaming<v1::SubscribeRequest>>,
-    ) -> Reply<Self::SubscribeStream> {
-        let caller = caller(&request);
-        Ok(Response::new(streams::subscription(caller, address(&request), request.into_inner())))
     }
 
     async fn receive(&self, request: Request<v1::ReceiveRequest>) -> Reply<v1::ReceiveResponse> {
@@ -132,12 +113,6 @@ impl Broker for Service {
         reply(caller.pull(request.into_inner()).await)
     }
 
-    async fn read(&self, request: Request<v1::ReadRequest>) -> Reply<Self::ReadStream> {
-        let caller = caller(&request);
-        let (reader, first) = caller.reader(request.into_inner()).await?;
-        Ok(Response::new(streams::reading(caller, reader, first)))
-    }
-
     async fn get_offsets(
         &self,
         request: Request<v1::GetOffsetsRequest>,
@@ -164,7 +139,7 @@ impl Broker for Service {
     }
 }
 
-fn address<T>(request: &Request<T>) -> String {
+pub(super) fn address<T>(request: &Request<T>) -> String {
     Ends::of(request).peer.to_string()
 }
 

@@ -11,13 +11,15 @@ mod receipt;
 mod streams;
 mod users;
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use apogee_proto::v1::{
     self, admin_server::AdminServer, broker_server::BrokerServer, cluster_server::ClusterServer,
     users_server::UsersServer,
 };
-use futures_util::TryStreamExt;
+use apogee_proto::wire::{self, Incoming};
+use axum::Router;
+use futures_util::{FutureExt, TryStreamExt};
 use tokio::sync::Semaphore;
 use tonic::{
     Code, Request, Response, Status,
@@ -27,6 +29,7 @@ use tonic::{
     transport::Server,
 };
 
+use self::streams::Outgoing;
 use crate::{
     engine::{self, access::Credentials},
     node::{Caller, Gate, Gates},
@@ -60,10 +63,35 @@ pub fn routes(gate: &Gate) -> Routes {
     let broker =
         BrokerServer::from_arc(service.clone()).max_decoding_message_size(request_bytes_max);
     let admin = AdminServer::from_arc(service.clone()).max_decoding_message_size(request_bytes_max);
-    Routes::new(signed_in(gate, broker))
+    let mut router = Routes::new(signed_in(gate, broker))
         .add_service(signed_in(gate, admin))
         .add_service(signed_in(gate, UsersServer::from_arc(service.clone())))
         .add_service(signed_in_anywhere(gate, ClusterServer::from_arc(service)))
+        .into_axum_router();
+    router = with_stream(router, gate, wire::SEND_STREAM, streams::sends);
+    router = with_stream(router, gate, wire::SUBSCRIBE, streams::subscription);
+    with_stream(router, gate, wire::READ, streams::reading).into()
+}
+
+/// Adds one of the streams that carry batches, which [`wire`] frames in place of tonic.
+fn with_stream<T, U, F>(
+    router: Router,
+    gate: &Gate,
+    path: &str,
+    open: fn(Request<Incoming<T>>) -> F,
+) -> Router
+where
+    T: 'static,
+    U: prost::Message + 'static,
+    F: Future<Output = Result<Outgoing<U>, Status>> + Send + 'static,
+{
+    let limit_bytes = gate.settings().request_bytes_max();
+    let service = tower::service_fn(move |request: axum::extract::Request| {
+        let request = request.map(|body| Incoming::requests(Body::new(body), limit_bytes));
+        open(Request::from_http(request))
+            .map(|opened| Ok::<_, Infallible>(opened.map_or_else(Status::into_http, wire::respond)))
+    });
+    router.route_service(path, signed_in(gate, service))
 }
 
 /// Serves until the broker stops and the open calls have ended.

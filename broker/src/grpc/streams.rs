@@ -3,18 +3,19 @@
 use std::sync::Arc;
 
 use apogee_proto::v1::{self, ErrorCode, send_reply, subscribe_request, subscribe_response::Kind};
+use apogee_proto::wire::Incoming;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     task::JoinSet,
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Status, Streaming, codegen::BoxStream};
+use tonic::{Request, Status, codegen::BoxStream};
 
-use super::explain;
+use super::{broker::address, caller, explain};
 use crate::{
     engine::Error,
-    node::{Caller, Checker, Following, Membership, Pending},
+    node::{Caller, Checker, Membership, Pending},
 };
 
 /// How many requests of one stream may await their confirmation.
@@ -23,6 +24,7 @@ const UNCONFIRMED_MAX: usize = 1024;
 const UNSENT_ITEMS_MAX: usize = 1 << 16;
 
 pub type Outgoing<T> = BoxStream<T>;
+type Opened<T> = Result<Outgoing<T>, Status>;
 type Outbox<T> = mpsc::Sender<Result<T, Status>>;
 
 /// Bounds the replies that one stream has made and not yet sent.
@@ -47,7 +49,8 @@ impl Backlog {
 }
 
 /// Sequences sends in the order in which they come, and answers them in that order.
-pub fn sends(caller: Caller, requests: Streaming<v1::SendRequest>) -> Outgoing<v1::SendReply> {
+pub async fn sends(request: Request<Incoming<v1::SendRequest>>) -> Opened<v1::SendReply> {
+    let (caller, requests) = (caller(&request), request.into_inner());
     let sequenced = stream::unfold(Some((caller, requests, Backlog::new())), async |open| {
         let (caller, mut requests, backlog) = open?;
         let request = tokio::select! {
@@ -77,7 +80,7 @@ pub fn sends(caller: Caller, requests: Streaming<v1::SendRequest>) -> Outgoing<v
         };
         Some((confirmed, open))
     });
-    Box::pin(sequenced.buffered(UNCONFIRMED_MAX).map_ok(|(reply, _permit)| reply))
+    Ok(Box::pin(sequenced.buffered(UNCONFIRMED_MAX).map_ok(|(reply, _permit)| reply)))
 }
 
 /// A stream is not polled while its client leaves replies unread. So a send that must wait does so
@@ -95,12 +98,12 @@ async fn sequence(
     task.join_next().await.and_then(Result::ok).unwrap_or(Err(Error::Stopping))
 }
 
-pub fn subscription(
-    caller: Caller,
-    address: String,
-    mut requests: Streaming<v1::SubscribeRequest>,
-) -> Outgoing<v1::SubscribeResponse> {
-    spawn(caller.clone(), |outbox| async move {
+pub async fn subscription(
+    request: Request<Incoming<v1::SubscribeRequest>>,
+) -> Opened<v1::SubscribeResponse> {
+    let (caller, address, mut requests) =
+        (caller(&request), address(&request), request.into_inner());
+    Ok(spawn(caller.clone(), |outbox| async move {
         let Some(subscribe_request::Kind::Join(join)) =
             requests.message().await?.and_then(|request| request.kind)
         else {
@@ -158,7 +161,7 @@ pub fn subscription(
         };
         let (exchanged, ()) = tokio::try_join!(async { Ok::<_, Status>(exchange.await) }, confirm)?;
         exchanged
-    })
+    }))
 }
 
 /// Leases nothing until the last delivery is on its way, so a client that does not read holds little.
@@ -179,17 +182,17 @@ async fn respond(outbox: &Outbox<v1::SubscribeResponse>, kind: Kind) {
     put(outbox, v1::SubscribeResponse { kind: Some(kind) }).await;
 }
 
-pub fn reading(
-    caller: Caller,
-    mut reader: Following,
-    first: v1::ReadResponse,
-) -> Outgoing<v1::ReadResponse> {
-    spawn(caller, |outbox| async move {
+pub async fn reading(mut request: Request<Incoming<v1::ReadRequest>>) -> Opened<v1::ReadResponse> {
+    let caller = caller(&request);
+    let asked = request.get_mut().message().await?;
+    let asked = asked.ok_or_else(|| Status::internal("the call has no request"))?;
+    let (mut reader, first) = caller.reader(asked).await?;
+    Ok(spawn(caller, |outbox| async move {
         put(&outbox, first).await;
         loop {
             put(&outbox, reader.next().await?).await;
         }
-    })
+    }))
 }
 
 pub fn checks(caller: Caller, mut checker: Checker) -> Outgoing<v1::Check> {

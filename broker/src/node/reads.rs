@@ -6,7 +6,6 @@ use std::ops::{ControlFlow, Range};
 
 use apogee_proto::v1;
 use apogee_storage::{Posting, QueueId, Store, StoreError, Timestamp, TopicId};
-use bytes::Bytes;
 
 use super::log::Log;
 use crate::engine::{
@@ -149,14 +148,7 @@ pub fn load(
     let read_bytes = room.bytes.saturating_mul(if wanted.len() > 1 { SCATTER_MAX } else { 1 });
     let ranges: Vec<_> = wanted.iter().map(|portion| portion.offsets.clone()).collect();
     let stored = store.read(topic, queue, &ranges, read_bytes.max(LOAD_BYTES_MIN))?;
-    let mut excerpt = excerpt(&stored, wanted, room, freshness);
-    // A slice keeps its whole run in memory for as long as a slow client leaves it unread.
-    if excerpt.bytes * SCATTER_MAX
-        < stored.iter().map(|stored| stored.run.bytes.len()).sum::<usize>() * 2
-    {
-        excerpt.runs.iter_mut().for_each(|run| run.batch = Bytes::copy_from_slice(&run.batch));
-    }
-    Ok(excerpt)
+    Ok(excerpt(&stored, wanted, room, freshness))
 }
 
 /// Loads messages in the order given, expired or not, until `room` is used up.

@@ -18,6 +18,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use apogee_proto::wire;
 use futures_util::Stream;
 use parking_lot::Mutex;
 use tokio::{
@@ -303,7 +304,7 @@ impl Driver {
         let shared = &self.0;
         let stream = shared.state.lock().stream;
         let requests = Requests { shared: shared.clone(), stream, busy: false, yielded: false };
-        let mut replies = route.broker().send_stream(requests).await?.into_inner();
+        let mut replies = route.open(wire::SEND_STREAM, requests).await?;
         while let Some(reply) = replies.message().await? {
             let (finished, closed) = shared.update(|state| {
                 state.failure = None;

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use apogee_proto::wire;
 use futures_util::Stream;
 use parking_lot::Mutex;
 use tokio::{
@@ -204,7 +205,8 @@ impl Driver {
         let stream = shared.update(|state| state.stream);
         let requests =
             Requests { shared: shared.clone(), stream, join: Some(join), yielded: false };
-        let mut responses = route.broker().subscribe(requests).await?.into_inner();
+        let mut responses =
+            route.open::<_, proto::SubscribeResponse>(wire::SUBSCRIBE, requests).await?;
         let mut ticks: Option<time::Interval> = None;
         loop {
             let response = tokio::select! {
