@@ -134,6 +134,9 @@ async fn a_malformed_batch_is_refused_whole_and_its_stream_stays_open() {
         (after_good(&b"\x0a\x00".repeat(100_000)), TooLarge),
         (sending("t", []), InvalidArgument),
         (SendRequest { queue: Some(1), ..good.clone() }, NotFound),
+        (SendRequest { queues: vec![1], ..good.clone() }, NotFound),
+        (SendRequest { queues: vec![0, 0], ..good.clone() }, InvalidArgument),
+        (SendRequest { queues: vec![0], queue: Some(0), ..good.clone() }, InvalidArgument),
     ];
     let requests: Vec<_> = bad.iter().map(|(bad, _)| bad.clone()).chain([good.clone()]).collect();
     let mut replies = answer(api.broker().send_stream(stream::iter(requests)).await).unwrap();

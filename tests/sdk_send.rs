@@ -107,6 +107,36 @@ async fn a_bad_message_fails_alone_in_an_automatic_batch_and_fails_all_of_an_exp
 }
 
 #[tokio::test]
+async fn messages_that_share_a_request_each_go_to_their_own_queue_or_fail_alone() {
+    let (_broker, client) = start().await;
+    create_topic(&client, 3).await;
+    let sends = [("a", 2), ("b", 0), ("c", 3), ("d", 2), ("e", 1)]
+        .map(|(body, queue)| client.send(TOPIC, keyed(body).queue(queue)));
+    let places: Vec<_> = (join_all(sends).await.into_iter())
+        .map(|sent| sent.map(|sent| (sent.queue, sent.offset.unwrap())).map_err(|e| e.code()))
+        .collect();
+    let missing = Err(Some(ErrorCode::NotFound));
+    assert_eq!(places, [Ok((2, 0)), Ok((0, 0)), missing, Ok((2, 1)), Ok((1, 0))]);
+    assert_eq!(stored(&client, 2).await, ["a", "d"]);
+}
+
+#[tokio::test]
+async fn under_async_flush_large_and_small_sends_in_any_mix_survive_a_kill() {
+    let mut broker = Broker::start_with(&["--flush", "async"]);
+    let client = connect(broker.address()).await;
+    // Large ones go past the page cache, and share their first and last blocks with small ones.
+    let sizes = [[3_000_001; 2].as_slice(), &[7; 12], &[20_001]].concat().repeat(3);
+    let bodies =
+        sizes.iter().zip(b'A'..).map(|(&size, letter)| char::from(letter).to_string().repeat(size));
+    let bodies: Vec<_> = bodies.collect();
+    for body in &bodies {
+        client.send(TOPIC, body).await.unwrap();
+    }
+    broker.restart();
+    assert!(stored(&client, 0).await == bodies);
+}
+
+#[tokio::test]
 async fn a_failed_one_way_send_is_reported_by_one_flush() {
     let (_broker, client) = start().await;
     client.send_one_way("no spaces allowed", "a").await.unwrap();

@@ -88,7 +88,22 @@ impl Routes {
     }
 }
 
+/// The queue that a producer chose for one message, or why the topic has none such.
+pub type Choice = Result<u32>;
+
 pub fn check(bytes: Bytes, terms: Terms<'_>) -> Result<Intake> {
+    check_each(bytes, terms, &[])
+}
+
+/// As [`check`]. If there are `choices`, each message has one, in place of the queue of `terms`.
+pub fn check_each(bytes: Bytes, mut terms: Terms<'_>, choices: &[Choice]) -> Result<Intake> {
+    if !choices.is_empty()
+        && (terms.queue.is_some() || batch::frames(&bytes).count() != choices.len())
+    {
+        return Err(Error::InvalidArgument(
+            "`queues` must name one queue for each message, and `queue` none; leave one out".into(),
+        ));
+    }
     let mut intake = Intake::default();
     let mut cutter = None;
     let mut rewritten = false;
@@ -106,7 +121,14 @@ pub fn check(bytes: Bytes, terms: Terms<'_>) -> Result<Intake> {
         if let Some(field) = message.unknown_field {
             return Err(malformed(Malformed::UnknownField(field)));
         }
-        if let Err(error) = check_message(&message, &terms) {
+        let checked = check_message(&message, &terms).and_then(|()| {
+            if let Some(choice) = choices.get(place) {
+                home = Some(choice.clone()?);
+                terms.queue = home;
+            }
+            Ok(())
+        });
+        if let Err(error) = checked {
             if !terms.independent {
                 return Err(error);
             }
@@ -140,12 +162,18 @@ pub fn check(bytes: Bytes, terms: Terms<'_>) -> Result<Intake> {
         (Some(cutter), &[(queue, _)]) if !rewritten && intake.refusals.is_empty() => {
             intake.runs = cutter.cut(queue, bytes).collect();
         }
-        _ => regroup(&bytes, home, &terms, &mut intake),
+        _ => regroup(&bytes, home, choices, &terms, &mut intake),
     }
     Ok(intake)
 }
 
-fn regroup(bytes: &[u8], home: Option<u32>, terms: &Terms<'_>, intake: &mut Intake) {
+fn regroup(
+    bytes: &[u8],
+    home: Option<u32>,
+    choices: &[Choice],
+    terms: &Terms<'_>,
+    intake: &mut Intake,
+) {
     let mut copies = Copies::default();
     let mut refused = intake.refusals.iter().map(|&(place, _)| place as usize).peekable();
     intake.routes.0.clear();
@@ -154,7 +182,9 @@ fn regroup(bytes: &[u8], home: Option<u32>, terms: &Terms<'_>, intake: &mut Inta
             continue;
         }
         let message = index::view(encoded);
-        let queue = route(&message, keyed_queue(&message, terms).or(home), terms);
+        let chosen = choices.get(place).and_then(|choice| choice.as_ref().ok().copied());
+        let queue =
+            route(&message, chosen.or_else(|| keyed_queue(&message, terms)).or(home), terms);
         // The levels are a setting, so what is stored is the delay that the level meant.
         let delay = match (message.delay, delay_of(&message, terms)) {
             (Some(Delay::DelayLevel(_)), Some(delay)) => {

@@ -123,6 +123,7 @@ impl Node {
             max_request_bytes: self.settings.request_bytes_max() as u64,
             max_batch_messages: BATCH_MESSAGES_MAX as u32,
             sync_flush: self.flush == FlushMode::Sync,
+            takes_queues: true,
         }
     }
 

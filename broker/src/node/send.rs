@@ -64,17 +64,29 @@ impl Node {
         repeats: Option<Repeats>,
     ) -> Result<Pending<v1::SendResponse>> {
         Sequencer::check_send(&request)?;
-        let v1::SendRequest { topic, batch, queue, mut sequence, independent, transaction } =
-            request;
+        let v1::SendRequest {
+            topic,
+            batch,
+            queue,
+            queues: named,
+            mut sequence,
+            independent,
+            transaction,
+        } = request;
         let mut transaction = transaction.map(|own| (own, user));
         self.upkeep.await_room(batch.len()).await;
         let mut permit = Some(self.log.admit(batch.len()).await?);
-        let order_queues = |ledger: &Ledger| match (ledger.find_topic(&topic), queue) {
-            (Some(topic), _) => {
-                topic.check_queue(queue.unwrap_or(0)).map(|_| topic.spec.order_queues)
-            }
-            (None, None | Some(0)) => Ok(1),
-            (None, Some(_)) => Err(Error::NoTopic(topic.clone())),
+        // Over how many queues order keys hash, and what becomes of each queue that is named.
+        let routing = |ledger: &Ledger| {
+            let found = ledger.find_topic(&topic);
+            let choose = |&queue: &u32| match found {
+                Some(found) => found.check_queue(queue).map(|queue| queue.0),
+                None if queue == 0 => Ok(0),
+                None => Err(Error::NoTopic(topic.clone())),
+            };
+            choose(&queue.unwrap_or(0))?;
+            let choices: Vec<_> = named.iter().map(choose).collect();
+            Ok::<_, Error>((found.map_or(1, |found| found.spec.order_queues), choices))
         };
 
         // A half message that is sent twice on purpose may have been rolled back the first time.
@@ -91,28 +103,29 @@ impl Node {
         let mut may_make_way = true;
         // The batch is checked outside the lock, so its topic may be created anew meanwhile.
         loop {
-            let (queues, deduplicated, crowded) = self.log.peek(|ledger| {
+            let (routed, deduplicated, crowded) = self.log.peek(|ledger| {
                 let crowded = self.upkeep.crowded(ledger, &topic, batch.len());
-                (order_queues(ledger), deduplicating(ledger), crowded)
+                (routing(ledger), deduplicating(ledger), crowded)
             });
             if let Some(topic) = crowded.filter(|_| std::mem::take(&mut may_make_way)) {
                 self.upkeep.make_way(topic, batch.len()).await?;
             }
+            let routed = routed?;
             let terms = Terms {
                 settings: &self.settings,
                 now: self.log.now().time,
-                order_queues: queues?,
+                order_queues: routed.0,
                 queue,
                 independent,
                 transactional: transaction.is_some(),
             };
             let Intake { runs, any_queue, first_due, routes, refusals } =
-                intake::check(batch.clone(), terms)?;
+                intake::check_each(batch.clone(), terms, &routed.1)?;
             let once = deduplicated.and_then(|(topic, window_ms)| {
                 Some((Sequencer::fingerprint(topic, &runs)?, window_ms))
             });
             let sequenced = self.log.sequence_with(&mut permit, |sequencer| {
-                if order_queues(sequencer.ledger())? != terms.order_queues
+                if routing(sequencer.ledger())? != routed
                     || deduplicated.is_some() && deduplicating(sequencer.ledger()) != deduplicated
                 {
                     return Ok(None);

@@ -25,8 +25,10 @@ const MAX_WRITTEN_BEFORE_FILLING: usize = 16;
 const SEARCH_DEPTH: usize = 64;
 /// More than a request needs besides its batch and its names.
 const ENVELOPE_BYTES: usize = 128;
+/// The most that it takes to name one message's queue.
+const QUEUE_BYTES: usize = 5;
 
-/// What the messages of one request have in common.
+/// Where a message or a batch is to go.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Target<'a> {
     pub topic: &'a str,
@@ -59,9 +61,22 @@ impl Request {
 
     /// Whether a message for `target` could share a queue with these, and so must not pass them.
     fn precedes(&self, target: Target<'_>) -> bool {
-        self.wire.topic == target.topic
-            && self.wire.transaction.as_ref() == target.transaction
-            && self.wire.queue.zip(target.queue).is_none_or(|(own, other)| own == other)
+        self.wire.topic == target.topic && self.wire.transaction.as_ref() == target.transaction
+    }
+
+    /// Whether a message for `queue` may join. If `mixing`, each may name another queue.
+    fn takes(&self, queue: Option<u32>, mixing: bool) -> bool {
+        let named = self.wire.queues.last().copied().or(self.wire.queue);
+        self.sealed_at.is_none() && (named == queue || mixing && named.and(queue).is_some())
+    }
+
+    fn note_queue(&mut self, queue: u32) {
+        if let Some(own) = self.wire.queue.take_if(|own| *own != queue) {
+            self.wire.queues = vec![own; self.count as usize];
+        }
+        if self.wire.queue.is_none() {
+            self.wire.queues.push(queue);
+        }
     }
 }
 
@@ -81,6 +96,7 @@ pub(super) struct Outbox {
     producer: String,
     max_request_bytes: usize,
     max_batch_messages: usize,
+    takes_queues: bool,
     requests: VecDeque<Request>,
     written: usize,
     buffered_bytes: usize,
@@ -95,6 +111,7 @@ impl Outbox {
             producer,
             max_request_bytes: 0,
             max_batch_messages: 0,
+            takes_queues: false,
             requests: VecDeque::new(),
             written: 0,
             buffered_bytes: 0,
@@ -108,6 +125,7 @@ impl Outbox {
     pub fn set_limits(&mut self, limits: &proto::DescribeResponse) {
         self.max_request_bytes = limits.max_request_bytes.try_into().unwrap_or(usize::MAX);
         self.max_batch_messages = limits.max_batch_messages as usize;
+        self.takes_queues = limits.takes_queues;
     }
 
     pub fn is_empty(&self) -> bool {
@@ -185,12 +203,14 @@ impl Outbox {
             (self.buffered_bytes / 2).clamp(AUTOMATIC_BATCH_BYTES.start, AUTOMATIC_BATCH_BYTES.end);
         let limit_bytes = self.batch_limit_bytes(target).min(half_bytes);
         let mut unwritten = (self.written..self.requests.len()).rev().take(SEARCH_DEPTH);
-        let mut joined = unwritten.find(|&at| self.requests[at].precedes(target)).filter(|&at| {
-            self.requests[at].sealed_at.is_none() && self.requests[at].wire.queue == target.queue
-        });
+        let mut joined = unwritten
+            .find(|&at| self.requests[at].precedes(target))
+            .filter(|&at| self.requests[at].takes(target.queue, self.takes_queues));
         let mut capacity_bytes = size_bytes;
+        let queue_bytes = target.queue.map_or(0, |_| QUEUE_BYTES);
         if let Some(request) = joined.map(|at| &mut self.requests[at])
-            && (request.filling.len() + size_bytes > limit_bytes
+            && (request.filling.len() + size_bytes + queue_bytes * (request.count as usize + 1)
+                > limit_bytes
                 || request.count as usize >= self.max_batch_messages)
         {
             // A caller that filled one batch is likely to fill the next.
@@ -210,6 +230,7 @@ impl Outbox {
         self.buffered_bytes += size_bytes;
         let request = &mut self.requests[at];
         batch::push(&mut request.filling, message);
+        target.queue.inspect(|&queue| request.note_queue(queue));
         if one_way {
             request.one_way.push(request.count);
         }

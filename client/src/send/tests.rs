@@ -12,6 +12,7 @@ fn outbox() -> Outbox {
     let limits = proto::DescribeResponse {
         max_request_bytes: 1000,
         max_batch_messages: 3,
+        takes_queues: true,
         ..Default::default()
     };
     Outbox::new("producer".into(), &limits)
@@ -50,7 +51,10 @@ fn messages_share_a_request_unless_that_could_reorder_a_queue() {
     ] {
         push(&mut outbox, topic, queue, body);
     }
-    assert_eq!(bodies(write_all(&mut outbox)), ["ad", "bg", "c", "e", "f"]);
+    let requests = write_all(&mut outbox);
+    assert_eq!((requests[0].queue, &requests[0].queues[..]), (None, &[0, 1, 0][..]));
+    assert_eq!((requests[3].queue, &requests[3].queues[..]), (Some(0), &[][..]));
+    assert_eq!(bodies(requests), ["acd", "bg", "e", "f"]);
 }
 
 #[test]
