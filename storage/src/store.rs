@@ -140,7 +140,11 @@ impl Store {
         let (rows, places) = self.find_rows(topic, queue, offsets, max_bytes)?;
         let cached = self.tail.get(&places);
         let crcs = rows.iter().map(|row| row.crc);
-        let loaded = self.reader.read_checked(&places[..places.len() - cached.len()], crcs)?;
+        let older = &places[..places.len() - cached.len()];
+        let loaded = match older {
+            [] => Vec::new(),
+            _ => self.reader.read_checked(older, crcs, self.tail.newest())?,
+        };
         let runs = rows.iter().zip(loaded.into_iter().chain(cached)).map(|(row, bytes)| {
             let Row { offset, number, time_ms, count, crc, traits, .. } = *row;
             let run =

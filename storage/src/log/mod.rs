@@ -12,6 +12,7 @@ pub(crate) mod segment;
 mod tail;
 mod truncation;
 pub(crate) mod walk;
+mod windows;
 mod writer;
 
 use std::ops::Range;

@@ -90,6 +90,11 @@ impl Tail {
         self.state.read().pieces.front().is_some_and(|oldest| order(&oldest.place) <= order(place))
     }
 
+    /// The last write that was published, unless its segment was sealed by a start or a truncation.
+    pub fn newest(&self) -> Option<Place> {
+        self.state.read().last
+    }
+
     /// The bytes of those `places` that the cache holds. They ascend, so those are the last ones.
     pub fn get(&self, places: &[Place]) -> Vec<Bytes> {
         let pieces = &self.state.read().pieces;
