@@ -192,3 +192,16 @@ async fn a_timer_is_cancelled_however_many_earlier_ones_had_its_id() {
     cancel(&api, "debounce").await.unwrap();
     assert_eq!(list(&api, 0).await.pending, 0);
 }
+
+#[tokio::test]
+async fn the_sdk_cancels_a_timer_of_one_topic_and_may_repeat_that() {
+    let broker = Broker::start();
+    let (api, client) = (broker.api(), broker.client().await);
+    for topic in ["t", "other"] {
+        api.send(topic, [due_at(now_ms() + 3_600_000, "call-7")]).await;
+    }
+    client.cancel_timer("t", "call-7").await.unwrap();
+    client.cancel_timer("t", "call-7").await.unwrap();
+    let left = list(&api, 10).await.timers.into_iter().map(|timer| timer.message.unwrap().topic);
+    assert_eq!(left.collect::<Vec<_>>(), ["other"]);
+}

@@ -119,15 +119,9 @@ impl Addresses {
         Ok(broker.describe(proto::DescribeRequest {}).await?.into_inner())
     }
 
-    /// A broker from before replica sets is a lone one.
     pub async fn cluster(&self, place: &Place) -> Result<proto::ClusterStatus> {
         let mut cluster = ClusterClient::new(self.wire(&place.socket));
-        match cluster.get_cluster(proto::GetClusterRequest {}).await {
-            Err(status) if status.code() == tonic::Code::Unimplemented => {
-                self.describe(place).await.map(|_| Default::default())
-            }
-            answer => Ok(answer?.into_inner()),
-        }
+        Ok(cluster.get_cluster(proto::GetClusterRequest {}).await?.into_inner())
     }
 
     /// Restates a missing answer as a missing broker.

@@ -1,6 +1,7 @@
 //! `apogee dlq`.
 
 use anyhow::{Result, bail, ensure};
+use apogee_broker::engine::limits::DEAD_LETTER_PREFIX;
 use apogee_client::proto::{
     DeadLettersRequest, FindMessagesRequest, Found, ListDeadLettersRequest, StoredMessage,
     find_messages_request::By, found::State,
@@ -23,9 +24,6 @@ Examples:
   apogee dlq redrive billing order-7-paid
   apogee dlq redrive billing --all
   apogee dlq purge billing --all";
-
-/// A group's dead letters are the messages of the topic with this before the group's name.
-const TOPIC_PREFIX: &str = "%DLQ%";
 
 #[derive(Debug, clap::Subcommand)]
 #[command(after_help = EXAMPLES)]
@@ -142,7 +140,7 @@ async fn find(session: &Session, group: &str, id: &str) -> Result<Option<Found>>
     if list(session, group, 1).await?.1 == 0 {
         return Ok(None);
     }
-    let (topic, by) = (format!("{TOPIC_PREFIX}{group}"), Some(By::Id(id.into())));
+    let (topic, by) = (format!("{DEAD_LETTER_PREFIX}{group}"), Some(By::Id(id.into())));
     let request = FindMessagesRequest { topic, by, limit: values::MAX_LISTED };
     let copies = session.call(admin.find_messages(request)).await?.messages;
     Ok(copies.into_iter().rfind(|copy| copy.state() == State::Queued))

@@ -6,12 +6,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use apogee_broker::engine::members::Member;
+use apogee_broker::engine::{limits::LISTED_MAX, members::Member};
 use apogee_client::{Filter, Start, proto};
 use bytesize::ByteSize;
 
 /// The most items that the broker lists in one answer.
-pub const MAX_LISTED: u32 = 1000;
+pub const MAX_LISTED: u32 = LISTED_MAX as u32;
 
 pub fn duration(text: &str) -> Result<Duration> {
     ensure!(

@@ -107,6 +107,18 @@ fn check_name(kind: &'static str, name: &str, bytes_max: usize) -> Result<()> {
     Err(Error::InvalidName { kind, name: abridged(name), bytes_max })
 }
 
+/// Refuses a tag that no filter could name.
+#[inline]
+pub fn check_tag(tag: &str) -> std::result::Result<(), String> {
+    if tag.contains('|') || tag.trim().len() != tag.len() {
+        let tag = abridged(tag);
+        return Err(format!(
+            "no tag filter could match the tag {tag:?}; leave out '|' and spaces at either end"
+        ));
+    }
+    Ok(())
+}
+
 /// A user's text, cut to a length that fits in an error.
 pub fn abridged(text: &str) -> String {
     match text.char_indices().nth(140) {

@@ -203,7 +203,7 @@ fn is_plain(text: &str, bytes_max: usize) -> bool {
 }
 
 fn is_tag(text: &str) -> bool {
-    is_plain(text, usize::MAX) && !text.contains('|') && text.trim().len() == text.len()
+    is_plain(text, usize::MAX) && limits::check_tag(text).is_ok()
 }
 
 fn illegal(remark: String) -> Refusal {

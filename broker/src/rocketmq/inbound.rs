@@ -16,7 +16,10 @@ use super::{
 };
 use crate::{
     engine::{
-        limits::{BORN_HOST_BYTES_MAX, ENVELOPE_BYTES_MAX, ID_BYTES_MAX, PROPERTIES_MAX, abridged},
+        limits::{
+            BORN_HOST_BYTES_MAX, ENVELOPE_BYTES_MAX, ID_BYTES_MAX, PROPERTIES_MAX, abridged,
+            check_tag,
+        },
         message_type::MessageType,
     },
     remoting::property,
@@ -163,14 +166,7 @@ fn check_fields(system: &SystemProperties) -> Answer<()> {
     if !tag.is_empty() {
         check_word(Code::IllegalMessageTag, "the tag", tag, usize::MAX)?;
     }
-    if tag.contains('|') || tag.trim().len() != tag.len() {
-        let cause = format!(
-            "no tag filter could match the tag {:?}; leave out '|' and spaces at either end",
-            abridged(tag)
-        );
-        return Err(Refusal::new(Code::IllegalMessageTag, cause));
-    }
-    Ok(())
+    check_tag(tag).map_err(|cause| Refusal::new(Code::IllegalMessageTag, cause))
 }
 
 fn check_properties(
