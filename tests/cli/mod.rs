@@ -1,5 +1,6 @@
 //! The command line, run as a user runs it.
 
+mod bench;
 mod configuration;
 mod consume;
 mod dlq;

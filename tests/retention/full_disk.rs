@@ -5,7 +5,7 @@ use std::{cell::Cell, io::Write, process::Command};
 use apogee_storage::{Disk, FaultyDisk, Options};
 
 use super::*;
-use crate::disk_faults::{Served, serve_with};
+use crate::faults::disk_faults::{Served, serve_with};
 
 const DISK_BYTES: u64 = 48 * MIB;
 const FILLER: &str = "another-program";

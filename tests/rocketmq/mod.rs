@@ -2,5 +2,6 @@
 
 pub mod java;
 mod mqadmin;
+mod remoting;
 mod sdks;
 pub mod wire;

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::harness::{Broker, run};
 
-const PAGE: &str = include_str!("../docs/grpc.md");
+const PAGE: &str = include_str!("../../docs/grpc.md");
 const ADDRESS_ON_THE_PAGE: &str = "localhost:8081";
 const ANY_VALUE: &str = "…";
 const SEPARATOR: &str = "-- end of example --\n";
