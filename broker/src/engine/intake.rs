@@ -288,12 +288,7 @@ fn check_fields(message: &MessageView<'_>) -> std::result::Result<(), String> {
     check_text("the order key", message.order_key, ORDER_KEY_BYTES_MAX)?;
     check_text("the born host", message.born_host, BORN_HOST_BYTES_MAX)?;
     check_text("the tag", message.tag, PROPERTY_BYTES_MAX)?;
-    if message.tag.contains('|') || message.tag.trim().len() != message.tag.len() {
-        let tag = abridged(message.tag);
-        return Err(format!(
-            "no tag filter could match the tag {tag:?}; leave out '|' and spaces at either end"
-        ));
-    }
+    check_tag(message.tag)?;
     if message.property_count > PROPERTIES_MAX {
         let count = message.property_count;
         return Err(format!(
