@@ -97,7 +97,7 @@ def _slowed(child: Child) -> Iterator[None]:
 def _pause_ms(binary: Path, plan: Plan, workload: str) -> float:
     """The longest that a lone send waits while the lead passes on. Every send is checked."""
     with serve(binary, plan) as (leader, _):
-        command = leader.command("bench", "lone", "--duration=1.5s", "--json", "--step")
+        command = leader.command("bench", "lone", "--duration=2s", "--json", "--step")
         with start(command) as load:
             load.read_line()
             load.tell("")
