@@ -7,14 +7,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use apogee_client::Filter;
+use tokio::task::spawn_blocking;
 
 use super::{
-    Load, MAX_MESSAGES,
+    Load,
     figures::{Figures, Work},
     receiving::{pass, verify},
     rig::{Activity, Rig},
     sending::{fill, send, send_while},
 };
+
+/// Ends the sends if the reader is slow, before they fill the disk.
+const SENT_PER_READ_MAX: u64 = 3;
 
 pub async fn cold(rig: &mut Rig<'_>) -> Result<()> {
     for (name, load) in [("cold-many", rig.load.singles()), ("cold-bulk", rig.load)] {
@@ -27,16 +31,15 @@ pub async fn cold(rig: &mut Rig<'_>) -> Result<()> {
         verify(rig, &topic, baseline.messages).await?;
         rig.report(baseline)?;
 
-        let (topic, mut reading) = (rig.add_topic().await?, Duration::ZERO);
-        let load = Load { count: MAX_MESSAGES, ..load };
+        let (topic, mut reading) = (rig.add_topic().await?, None);
+        let load = Load { count: count * SENT_PER_READ_MAX, ..load };
         let beside_reader = async |activity: &Activity| {
-            let reader = tokio::task::spawn_blocking(reader(rig, backlog, activity));
-            let work = send_while(rig, &topic, load, activity, None, || !reader.is_finished());
-            let work = work.await?;
-            reading = reader.await??;
-            Ok(work)
+            let reader = reading.insert(spawn_blocking(reader(rig, backlog, activity)));
+            send_while(rig, &topic, load, activity, None, || !reader.is_finished()).await
         };
         let figures = rig.timed(name, "sent and read", beside_reader).await?;
+        let reader = reading.expect("the phase has run");
+        let reading = rig.untimed("read", async |_| reader.await?).await?;
         verify(rig, &topic, figures.messages).await?;
         rig.report(figures)?;
         rig.report(Figures::new(&format!("{name}-reader"), Work::of(count), reading))?;
