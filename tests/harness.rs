@@ -118,6 +118,13 @@ impl Broker {
         self.earlier_logs += &process.wait().succeeds().stderr;
     }
 
+    /// Waits until the broker ends by itself.
+    pub fn await_end(&mut self) -> Finished {
+        let finished = self.process.take().expect("the broker is not running").wait();
+        self.earlier_logs += &finished.stderr;
+        finished
+    }
+
     /// The running process.
     pub fn process(&self) -> &Process {
         self.process.as_ref().expect("the broker is not running")

@@ -6,6 +6,7 @@ mod cli;
 mod faults;
 mod format_1;
 pub mod harness;
+mod histories;
 mod load;
 mod monitoring;
 mod native;

@@ -2,8 +2,9 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    io::{Read, Write},
+    io::{self, Read, Write},
     net::TcpStream,
+    time::Instant,
 };
 
 use bytes::{Buf, BufMut};
@@ -27,6 +28,8 @@ pub struct Frame {
 
 #[derive(Debug)]
 pub struct Record {
+    pub queue: u32,
+    pub offset: u64,
     pub number: u64,
     pub retries: u32,
     pub body: String,
@@ -44,6 +47,11 @@ pub fn frame(header: &Value, body: &[u8]) -> Vec<u8> {
 pub fn with(mut fields: Value, more: Value) -> Value {
     fields.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     fields
+}
+
+/// The wire form of `name=value;name=value`.
+pub fn properties(text: &str) -> String {
+    text.replace('=', "\u{1}").replace(';', "\u{2}")
 }
 
 /// Names queue 0 of a topic, as group `g` reads it.
@@ -64,46 +72,67 @@ impl Socket {
     }
 
     pub fn at(address: &str) -> Self {
-        let stream = TcpStream::connect(address).unwrap();
-        stream.set_read_timeout(Some(DEADLINE)).unwrap();
-        stream.set_nodelay(true).unwrap();
-        Self { stream, language: "JAVA", opaque: 0, unclaimed: VecDeque::new() }
+        Self::try_at(address).unwrap()
+    }
+
+    pub fn try_at(address: &str) -> io::Result<Self> {
+        let stream = TcpStream::connect(address)?;
+        stream.set_read_timeout(Some(DEADLINE))?;
+        stream.set_nodelay(true)?;
+        Ok(Self { stream, language: "JAVA", opaque: 0, unclaimed: VecDeque::new() })
     }
 
     /// Writes a request, and returns its opaque.
     pub fn post(&mut self, code: i32, flag: i32, fields: Value, body: &[u8]) -> i64 {
+        self.try_post(code, flag, fields, body).unwrap()
+    }
+
+    fn try_post(&mut self, code: i32, flag: i32, fields: Value, body: &[u8]) -> io::Result<i64> {
         self.opaque += 1;
         let header = json!({
             "code": code, "flag": flag, "opaque": self.opaque, "version": 433,
             "language": self.language, "extFields": fields,
         });
-        self.stream.write_all(&frame(&header, body)).unwrap();
-        self.opaque
+        self.stream.write_all(&frame(&header, body))?;
+        Ok(self.opaque)
     }
 
     pub fn call(&mut self, code: i32, fields: Value, body: &[u8]) -> Frame {
-        let opaque = self.post(code, 0, fields, body);
-        self.response(opaque)
+        self.try_call(code, fields, body).unwrap()
+    }
+
+    pub fn try_call(&mut self, code: i32, fields: Value, body: &[u8]) -> io::Result<Frame> {
+        let opaque = self.try_post(code, 0, fields, body)?;
+        self.try_response(opaque)
     }
 
     pub fn response(&mut self, opaque: i64) -> Frame {
+        self.try_response(opaque).unwrap()
+    }
+
+    fn try_response(&mut self, opaque: i64) -> io::Result<Frame> {
         self.claim(|header| header["flag"] == 1 && header["opaque"] == opaque)
     }
 
     /// The broker's next request with this code.
     pub fn request(&mut self, code: i32) -> Frame {
-        self.claim(|header| header["flag"] != 1 && header["code"] == code)
+        self.claim(|header| header["flag"] != 1 && header["code"] == code).unwrap()
     }
 
-    fn claim(&mut self, wanted: impl Fn(&Value) -> bool) -> Frame {
+    fn claim(&mut self, wanted: impl Fn(&Value) -> bool) -> io::Result<Frame> {
+        let (started, timeout) = (Instant::now(), self.stream.read_timeout()?);
         loop {
             if let Some(place) = self.unclaimed.iter().position(|frame| wanted(&frame.header)) {
-                return self.unclaimed.remove(place).unwrap();
+                return Ok(self.unclaimed.remove(place).unwrap());
+            }
+            // The broker's own requests may keep any one read from timing out.
+            if timeout.is_some_and(|timeout| started.elapsed() > timeout) {
+                return Err(io::ErrorKind::TimedOut.into());
             }
             let mut length = [0; 4];
-            self.stream.read_exact(&mut length).unwrap();
+            self.stream.read_exact(&mut length)?;
             let mut bytes = vec![0; u32::from_be_bytes(length) as usize];
-            self.stream.read_exact(&mut bytes).unwrap();
+            self.stream.read_exact(&mut bytes)?;
             let (header, body) = bytes[4..].split_at((&bytes[..]).get_u32() as usize);
             let header = serde_json::from_slice(header).unwrap();
             self.unclaimed.push_back(Frame { header, body: body.into() });
@@ -118,12 +147,11 @@ impl Socket {
         }
     }
 
-    /// Sends to queue 0, with properties written as `name=value;name=value`. Returns the number.
+    /// Sends to queue 0, with [`properties`]. Returns the number.
     pub fn send(&mut self, topic: &str, body: &str, properties: &str) -> u64 {
-        let properties = properties.replace('=', "\u{1}").replace(';', "\u{2}");
+        let properties = self::properties(properties);
         let fields = json!({"a": "p", "b": topic, "d": "1", "e": "0", "i": properties});
-        let sent = self.call(310, fields, body.as_bytes()).succeeded();
-        u64::from_str_radix(&sent.field("msgId")[16..], 16).unwrap()
+        self.call(310, fields, body.as_bytes()).succeeded().number()
     }
 
     /// The first records from `offset` on, once there are any.
@@ -183,6 +211,11 @@ impl Frame {
         self.header["extFields"][name].as_str().unwrap_or_else(|| panic!("{}", self.header))
     }
 
+    /// That of the message whose send this answers.
+    pub fn number(&self) -> u64 {
+        u64::from_str_radix(&self.field("msgId")[16..], 16).unwrap()
+    }
+
     pub fn json(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("{}", self.header))
     }
@@ -195,6 +228,7 @@ impl Frame {
         };
         while !rest.is_empty() {
             let mut head = rest.split_off(..84).unwrap();
+            let (queue, offset) = ((&head[12..]).get_u32(), (&head[20..]).get_u64());
             let (number, retries) = ((&head[28..]).get_u64(), (&head[72..]).get_u32());
             let (body, _topic, properties) =
                 (text(&mut rest, 4), text(&mut rest, 1), text(&mut rest, 2));
@@ -203,7 +237,7 @@ impl Frame {
             assert_eq!((head.get_u32(), head.get_u32()), (0xDAA3_20A7, checksum));
             let pairs = properties.split('\u{2}').filter_map(|pair| pair.split_once('\u{1}'));
             let properties = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-            records.push(Record { number, retries, body, properties });
+            records.push(Record { queue, offset, number, retries, body, properties });
         }
         records
     }

@@ -1,37 +1,8 @@
 //! Kills of the real process, and damage to its files.
 
-use std::{cell::Cell, fs, path::PathBuf};
+use std::{fs, path::PathBuf};
 
-use crate::{
-    harness::{Broker, eventually},
-    load::Load,
-    wire::*,
-};
-
-async fn kill_under_load(flush: &str, seed: u64) {
-    let mut broker = Broker::start_with(&["--flush", flush, "--segment-size", "128KiB"]);
-    let mut load = Load::new(&broker.api(), seed).await;
-    let mut random = fastrand::Rng::with_seed(seed);
-    for _ in 0..12 {
-        let (api, sends, enough) = (broker.api(), Cell::new(0), random.u64(1..40));
-        tokio::join!(load.run(&api, u64::MAX, &sends), async {
-            eventually("sends are confirmed", async || sends.get() >= enough).await;
-            broker.kill();
-        });
-        broker.restart();
-    }
-    load.verify(&broker.api()).await;
-}
-
-#[tokio::test]
-async fn kills_under_mixed_load_lose_and_double_nothing_confirmed() {
-    kill_under_load("sync", 1).await;
-}
-
-#[tokio::test]
-async fn kills_under_mixed_load_lose_and_double_nothing_confirmed_with_async_flush() {
-    kill_under_load("async", 2).await;
-}
+use crate::{harness::Broker, wire::*};
 
 #[tokio::test]
 async fn a_retried_send_gets_its_first_answer_and_is_stored_once_across_a_kill_or_a_stop() {

@@ -6,7 +6,7 @@
 use std::{
     collections::BTreeMap,
     fs,
-    net::SocketAddr,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::{Arc, LazyLock},
 };
 
@@ -19,13 +19,16 @@ use tokio::{
     },
     runtime::Runtime,
     sync::{OnceCell, watch},
-    task::{JoinHandle, JoinSet},
+    task::{JoinHandle, JoinSet, block_in_place},
 };
 
 use crate::harness::wait_for;
 
 /// Stands for every caller that is not a node.
 pub const CLIENTS: u64 = 0;
+
+/// Finding out who calls is slow, so a client that connects often says it by calling from here.
+pub const CLIENT_HOST: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2));
 
 /// For what must go on while a test's own thread waits for a process.
 pub static BACKGROUND: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
@@ -52,18 +55,27 @@ struct Shared {
 }
 
 impl Network {
-    /// Passes connections to `outside` on to the process of `node`, which listens at `inside`.
-    pub fn plug(&mut self, node: u64, pid: u32, outside: SocketAddr, inside: SocketAddr) {
+    /// Passes connections on to the process of `node`, from the first address of each pair to the
+    /// second: for gRPC, and for Remoting. Its earlier connections are broken.
+    pub fn plug(&mut self, node: u64, pid: u32, ports: [(SocketAddr, SocketAddr); 2]) {
         self.unplug(node);
         self.shared.pids.lock().insert(node, pid);
-        let listener = std::net::TcpListener::bind(outside).unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let shared = self.shared.clone();
+        let (_runtime, shared) = (BACKGROUND.enter(), self.shared.clone());
+        let ports = ports.map(|(outside, inside)| {
+            let listener = std::net::TcpListener::bind(outside).unwrap();
+            listener.set_nonblocking(true).unwrap();
+            (TcpListener::from_std(listener).unwrap(), inside)
+        });
         let proxy = BACKGROUND.spawn(async move {
-            let (listener, mut relays) = (TcpListener::from_std(listener).unwrap(), JoinSet::new());
+            let mut relays = JoinSet::new();
             loop {
-                let (caller, _) = listener.accept().await.unwrap();
-                relays.spawn(relay(shared.clone(), caller, node, inside));
+                let (accepted, inside, caller) = tokio::select! {
+                    accepted = ports[0].0.accept() => (accepted, ports[0].1, None),
+                    accepted = ports[1].0.accept() => (accepted, ports[1].1, Some(CLIENTS)),
+                };
+                let (outer, from) = accepted.unwrap();
+                let caller = caller.or((from.ip() == CLIENT_HOST).then_some(CLIENTS));
+                relays.spawn(relay(shared.clone(), outer, caller, node, inside));
                 while relays.try_join_next().is_some() {}
             }
         });
@@ -109,21 +121,28 @@ impl Drop for Network {
     }
 }
 
-async fn relay(shared: Arc<Shared>, mut outer: TcpStream, callee: u64, inside: SocketAddr) {
+async fn relay(
+    shared: Arc<Shared>,
+    mut outer: TcpStream,
+    caller: Option<u64>,
+    callee: u64,
+    inside: SocketAddr,
+) {
     let (Ok(mut inner), Ok(from), Ok(to)) =
         (TcpStream::connect(inside).await, outer.peer_addr(), outer.local_addr())
     else {
         return;
     };
     _ = (outer.set_nodelay(true), inner.set_nodelay(true));
-    let caller = OnceCell::new();
+    let caller = OnceCell::new_with(caller);
     let copy = async |mut source: ReadHalf<'_>, mut sink: WriteHalf<'_>, is_inbound: bool| {
         let (mut buffer, mut allowances) = (vec![0; 64 << 10], shared.allowances.subscribe());
         loop {
             let length = source.read(&mut buffer).await.unwrap_or(0);
             // Finding the caller is slow, so it is left until it matters.
             if !allowances.borrow().is_empty() {
-                let caller = *caller.get_or_init(|| async { shared.owner(from, to) }).await;
+                let owner = async || block_in_place(|| shared.owner(from, to));
+                let caller = *caller.get_or_init(owner).await;
                 let (speaker, hearer) =
                     if is_inbound { (caller, callee) } else { (callee, caller) };
                 let ways = [Way::Words(speaker, hearer), Way::Calls(caller, callee)];
@@ -169,6 +188,7 @@ impl Shared {
             let mut targets = files.filter_map(|file| fs::read_link(file.path()).ok());
             targets.any(|target| target.to_str() == socket.as_deref())
         };
-        self.pids.lock().iter().find(|(_, pid)| holds(**pid)).map_or(CLIENTS, |(&node, _)| node)
+        let pids = self.pids.lock().clone();
+        pids.into_iter().find(|&(_, pid)| holds(pid)).map_or(CLIENTS, |(node, _)| node)
     }
 }

@@ -8,6 +8,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     net::{SocketAddr, TcpListener},
+    ops::Range,
     path::PathBuf,
     process::Command,
     time::Duration,
@@ -35,7 +36,9 @@ pub struct Set {
     /// The nodes in their `--peers`, and what stands before each address there.
     pub peers: Vec<u64>,
     pub scheme: &'static str,
-    addresses: BTreeMap<u64, SocketAddr>,
+    is_lone: bool,
+    /// Of the proxies, for gRPC and for Remoting.
+    addresses: BTreeMap<u64, [SocketAddr; 2]>,
     brokers: BTreeMap<u64, Broker>,
     running: BTreeSet<u64>,
 }
@@ -57,14 +60,24 @@ impl Set {
             flags: flags.iter().map(|&flag| flag.into()).collect(),
             peers: ALL.into(),
             scheme: "",
-            addresses: (1..=5).map(|node| (node, free())).collect(),
+            is_lone: false,
+            addresses: (1..=5).map(|node| (node, [free(), free()])).collect(),
             brokers: BTreeMap::new(),
             running: BTreeSet::new(),
         }
     }
 
+    /// The same for a broker that is in no set, as node 1.
+    pub fn plan_lone(flags: &[&str]) -> Self {
+        Self { peers: vec![1], is_lone: true, ..Self::plan(flags) }
+    }
+
     pub fn address(&self, node: u64) -> String {
-        self.addresses[&node].to_string()
+        self.addresses[&node][0].to_string()
+    }
+
+    pub fn remoting_address(&self, node: u64) -> String {
+        self.addresses[&node][1].to_string()
     }
 
     /// `ID=ADDR`.
@@ -85,18 +98,25 @@ impl Set {
     pub fn up(&mut self, node: u64) {
         let peers: Vec<_> = self.peers.iter().map(|&peer| self.member(peer)).collect();
         let own = [format!("--node={node}"), format!("--peers={}", peers.join(","))];
-        let mut flags: Vec<&str> = own.iter().chain(&self.flags).map(String::as_str).collect();
-        if !flags.iter().any(|flag| flag.starts_with("--election-timeout")) {
+        let own = own.iter().filter(|_| !self.is_lone);
+        let mut flags: Vec<&str> = own.chain(&self.flags).map(String::as_str).collect();
+        if !self.is_lone && !flags.iter().any(|flag| flag.starts_with("--election-timeout")) {
             flags.push(ELECTION_TIMEOUT);
         }
         match self.brokers.get_mut(&node) {
             Some(broker) => broker.restart_with(&flags),
             None => _ = self.brokers.insert(node, Broker::start_with(&flags)),
         }
-        let broker = &self.brokers[&node];
-        let inside = broker.address().parse().unwrap();
-        self.network.plug(node, broker.pid(), self.addresses[&node], inside);
+        self.replug(node);
         self.running.insert(node);
+    }
+
+    /// Breaks the connections to a node, with whatever they hold back, and takes new ones.
+    pub fn replug(&mut self, node: u64) {
+        let (broker, [grpc, remoting]) = (&self.brokers[&node], self.addresses[&node]);
+        let ports = [(grpc, broker.address()), (remoting, broker.remoting_address())];
+        let ports = ports.map(|(outside, inside)| (outside, inside.parse().unwrap()));
+        self.network.plug(node, broker.pid(), ports);
     }
 
     /// Gives a node the folder of `broker`, which is killed.
@@ -200,6 +220,9 @@ impl Set {
 
     /// Waits until the set's voters are the peers, and each has all that the leader had at first.
     pub async fn settle(&self) {
+        if self.is_lone {
+            return;
+        }
         let mut goal = None;
         eventually("every node votes and has caught up", async || {
             let ClusterStatus { nodes, .. } = self.status(self.leader().await).await;
@@ -234,8 +257,8 @@ impl Set {
             let what = format!("node {node} serves {topic}");
             let own = eventually(&what, async || {
                 self.lead(node).await;
-                let stored = stored(&self.api(node), topic).await;
-                (!is_outage(&stored)).then(|| stored.unwrap())
+                let stored = read_through(&self.api(node), topic, 0).await;
+                (!is_outage(&stored)).then(|| stored.unwrap().0)
             });
             let own = own.await;
             let first = agreed.get_or_insert_with(|| own.clone());
@@ -254,14 +277,15 @@ pub fn is_outage<T>(reply: &Reply<T>) -> bool {
     reply.as_ref().is_err_and(|error| matches!(error.code(), Unspecified | Unavailable | NotLeader))
 }
 
-async fn stored(api: &Api, topic: &str) -> Reply<Vec<Item>> {
+/// The messages of a queue, and the offsets that the last page said it holds.
+pub async fn read_through(api: &Api, topic: &str, queue: u32) -> Reply<(Vec<Item>, Range<u64>)> {
     let (mut found, mut offset) = (Vec::new(), 0);
     loop {
-        let page = api.pull(pulling(topic, offset)).await?;
+        let page = api.pull(PullRequest { queue, ..pulling(topic, offset) }).await?;
         found.extend(items(page.runs));
         offset = page.next_offset;
         if offset == page.end_offset {
-            return Ok(found);
+            return Ok((found, page.low_offset..offset));
         }
     }
 }
@@ -270,6 +294,17 @@ async fn stored(api: &Api, topic: &str) -> Reply<Vec<Item>> {
 pub fn files(broker: &Broker) -> BTreeMap<PathBuf, Vec<u8>> {
     let paths = fs::read_dir(broker.data_dir()).unwrap().map(|entry| entry.unwrap().path());
     paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
+}
+
+/// Puts `data`, in the mount namespace of `holder`, in the place of a broker's folder.
+pub fn move_folder(broker: &Broker, holder: &Process, data: &str) {
+    fs::remove_dir_all(broker.data_dir()).unwrap();
+    std::os::unix::fs::symlink(seen_by(holder, data), broker.data_dir()).unwrap();
+}
+
+/// The way from here to what `holder` finds at `path`.
+pub fn seen_by(holder: &Process, path: &str) -> PathBuf {
+    format!("/proc/{}/root{path}", holder.pid()).into()
 }
 
 /// A small file system in the place of a broker's folder. It is mounted in a namespace of its own,
@@ -289,10 +324,8 @@ impl SmallDisk {
         let mut holder =
             Process::spawn(Command::new("unshare").args(["-Urm", "sh", "-c", script, size]));
         holder.read_line().expect("this test needs user namespaces, to mount a small disk");
-        let root = PathBuf::from(format!("/proc/{}/root/mnt", holder.pid()));
-        fs::remove_dir_all(broker.data_dir()).unwrap();
-        std::os::unix::fs::symlink(root.join("data"), broker.data_dir()).unwrap();
-        (Self { _holder: holder, filler: root.join("filler") }, broker)
+        move_folder(&broker, &holder, "/mnt/data");
+        (Self { filler: seen_by(&holder, "/mnt/filler"), _holder: holder }, broker)
     }
 
     /// Takes all that is free, as another program might.
