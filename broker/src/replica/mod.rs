@@ -101,8 +101,9 @@ impl Config {
             enable_pre_vote: Some(true),
             // A former leader that comes back must not unseat its successor.
             enable_leader_restore: Some(false),
-            // A leader that can only talk falls silent at times, so that the others may elect.
-            quorum_loss_probe_interval: Some(millis(self.lease() * 2)),
+            // A leader that can only talk falls silent at times, so that the others may elect. A
+            // follower may wait two leases before it stands, and needs the third for the votes.
+            quorum_loss_probe_interval: Some(millis(self.lease() * 3)),
             backoff: Some("10ms 20ms ...100ms".into()),
             // The log bounds a request by its bytes, and `upkeep` moves the floor.
             max_payload_entries: 8192,

@@ -25,6 +25,7 @@ use openraft::{
 };
 
 use super::{
+    Config,
     log::RaftLog,
     machine::Machine,
     scribe::Chore,
@@ -260,4 +261,25 @@ async fn a_change_of_role_does_not_wait_for_a_cleaner_that_waits_for_the_disk() 
     let stage = tokio::time::timeout(Duration::from_secs(30), changes).await;
     drop(stall);
     stage.unwrap().unwrap().close();
+}
+
+/// Raft draws a follower's timeout anew only when it stands. So if the one follower that could win
+/// drew a timeout too long for the silence, the set would have no leader for as long as that lasts.
+#[test]
+fn a_deaf_leader_falls_silent_for_long_enough_that_the_slowest_follower_can_win() {
+    let raft = Config {
+        node: 1,
+        peers: Default::default(),
+        secret: None,
+        tls: Default::default(),
+        connect: tonic::transport::Endpoint::connect_lazy,
+        election_timeout: std::time::Duration::from_millis(500),
+        remoting_address: String::new(),
+        http_address: String::new(),
+    }
+    .raft();
+    let (lease, trip) = (raft.election_timeout_max, raft.heartbeat_interval);
+    // The last heartbeat must arrive, and there are two ballots.
+    let wins_by = lease + raft.election_timeout_max + 3 * trip;
+    assert!(raft.quorum_loss_probe_interval >= Some(wins_by));
 }
