@@ -1,6 +1,6 @@
 //! The real binary on ext4, on a drive that fails, hangs or is full.
 
-use std::process::Command;
+use std::{process::Command, time::Duration};
 
 use futures_util::future::join_all;
 
@@ -66,7 +66,7 @@ impl Machine {
 /// 16 KiB that read as its number.
 fn large(number: u64) -> Message {
     let id = if number == MARKED { MARK.into() } else { String::new() };
-    Message { id, ..text(format!("{number:016384}")) }
+    Message { id, ..text("0".repeat(16 << 10) + &number.to_string()) }
 }
 
 #[test]
@@ -82,6 +82,34 @@ fn a_power_cut_keeps_what_was_synced_and_loses_what_is_in_the_page_cache_or_the_
     assert_eq!(machine.shell(contents), "newnewnew");
     machine.cut_power();
     assert_eq!(machine.shell(contents), "newoldold");
+}
+
+#[tokio::test]
+async fn wherever_the_power_fails_within_a_sync_its_send_is_not_confirmed() {
+    let (mut machine, mut confirmed) = (Machine::start("sync"), Vec::new());
+    for requests in 0..6 {
+        let (api, drive) = (machine.broker.api(), machine.drive().clone());
+        let mut send = async || {
+            let body = format!("{requests}-{}", confirmed.len());
+            api.send("t", [text(&body)]).await;
+            confirmed.push(body);
+        };
+        send().await;
+        drive.cut_after(requests);
+        let cut = async {
+            eventually("the power fails", async || drive.is_dark()).await;
+            // A reply that should not come has time to.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        };
+        tokio::select! {
+            () = cut => {}
+            () = async { loop { send().await } } => {}
+        }
+        machine.reboot();
+    }
+    let stored = machine.broker.api().stored("t").await;
+    confirmed.retain(|body| !bodies(&stored).contains(&body.as_str()));
+    assert_eq!(confirmed, [""; 0], "these were confirmed and lost");
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ use crate::{
         network::{CLIENTS, Way},
         rig::Set,
     },
-    wire::{GetStatusRequest, answer},
+    wire::{Disk, GetStatusRequest, answer},
 };
 
 /// A longer run is cut into histories of this many rounds, each with the next seed and a new store.
@@ -28,8 +28,9 @@ const VOLUME_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// Nothing happens for a second, which lets low marks move and the cleaner catch up.
     Calm,
+    /// The cleaner starts only after some seconds, which few lives last. This one waits for it.
+    KillWhileCleaning,
     Kill,
     /// A kill, and another while the node recovers.
     KillTwice,
@@ -41,6 +42,7 @@ pub enum Fault {
     /// Requests arrive after their clients have given up on them.
     DelayRequests,
     PowerCut,
+    PowerCutWhileCleaning,
     PowerCutAll,
     /// A kill, and a power cut while the node recovers from what the page cache kept.
     KillThenPowerCut,
@@ -137,6 +139,7 @@ impl<'a> Trial<'a> {
             Kill | KillTwice | KillAll | Stop | PowerCut | PowerCutAll | KillThenPowerCut => {
                 self.set.up(node)
             }
+            KillWhileCleaning | PowerCutWhileCleaning => self.set.up(node),
             Pause => self.set.resume(node),
             DropReplies => all.into_iter().for_each(|node| self.set.replug(node)),
             Wipe => {
@@ -157,6 +160,10 @@ impl<'a> Trial<'a> {
         match fault {
             Calm => self.rest(1000..1500).await,
             Kill => self.kill(&[node]).await,
+            KillWhileCleaning => {
+                self.await_cleaning(node).await;
+                self.kill(&[node]).await;
+            }
             KillTwice => {
                 self.kill(&[node]).await;
                 let recovering = Process::spawn(&mut self.set.broker(node).serve_command());
@@ -170,6 +177,10 @@ impl<'a> Trial<'a> {
             DropReplies => cut(&all, &|node| Way::Words(node, CLIENTS)),
             DelayRequests => cut(&all, &|node| Way::Words(CLIENTS, node)),
             PowerCut => self.cut_power(&[node]).await,
+            PowerCutWhileCleaning => {
+                self.await_cleaning(node).await;
+                self.cut_power(&[node]).await;
+            }
             PowerCutAll => self.cut_power(&all).await,
             KillThenPowerCut => {
                 self.kill(&[node]).await;
@@ -233,11 +244,21 @@ impl<'a> Trial<'a> {
         }
     }
 
-    /// Shows that the faults strike a busy cleaner. A follower does not tell.
+    /// A follower does not tell.
+    async fn disk(&self, node: u64) -> Disk {
+        let status = answer(self.set.api(node).admin().get_status(GetStatusRequest {}).await);
+        status.ok().and_then(|status| status.disk).unwrap_or_default()
+    }
+
+    async fn await_cleaning(&self, node: u64) {
+        let before = self.disk(node).await.cleaned_segments;
+        let is_busy = |disk: Disk| disk.rewriting || disk.cleaned_segments > before;
+        eventually("the cleaner works", async || is_busy(self.disk(node).await)).await;
+    }
+
     async fn count_cleaning(&mut self, nodes: &[u64]) {
         for &node in nodes {
-            let status = answer(self.set.api(node).admin().get_status(GetStatusRequest {}).await);
-            let disk = status.ok().and_then(|status| status.disk).unwrap_or_default();
+            let disk = self.disk(node).await;
             self.count("segments cleaned", disk.cleaned_segments);
         }
     }

@@ -16,7 +16,7 @@ const OF_ONE_NODE: [Fault; 14] = [
     Pause,
     DropReplies,
     DelayRequests,
-    Calm,
+    KillWhileCleaning,
 ];
 const OF_A_SET: [Fault; 14] = [
     Kill,

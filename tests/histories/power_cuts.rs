@@ -3,7 +3,7 @@
 use super::faults::{Fault, Fault::*, Shape, run};
 
 const OF_ONE_NODE: [Fault; 7] =
-    [PowerCut, PowerCut, PowerCut, PowerCut, KillThenPowerCut, Kill, Calm];
+    [PowerCut, PowerCut, PowerCut, PowerCut, KillThenPowerCut, Kill, PowerCutWhileCleaning];
 
 #[tokio::test]
 async fn one_node_keeps_every_promise_through_power_cuts() {
