@@ -10,6 +10,7 @@ mod histories;
 mod load;
 mod monitoring;
 mod native;
+mod overload;
 pub mod remoting_wire;
 mod replication;
 mod retention;

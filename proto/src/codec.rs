@@ -12,7 +12,7 @@ use prost::{
 };
 use tonic::{
     Status,
-    codec::{DecodeBuf, Decoder},
+    codec::{BufferSettings, DecodeBuf, Decoder},
 };
 use tonic_prost::ProstEncoder;
 
@@ -52,7 +52,7 @@ where
     type Decoder = CountingDecoder<U>;
 
     fn encoder(&mut self) -> Self::Encoder {
-        ProstEncoder::default()
+        ProstEncoder::new(buffer_settings())
     }
 
     fn decoder(&mut self) -> Self::Decoder {
@@ -60,11 +60,20 @@ where
     }
 }
 
+/// Every open call has two buffers, and most messages are small. They grow for larger ones.
+fn buffer_settings() -> BufferSettings {
+    BufferSettings::new(512, 32 << 10)
+}
+
 pub(crate) struct CountingDecoder<U>(PhantomData<U>);
 
 impl<U: Message + Lists + Default> Decoder for CountingDecoder<U> {
     type Item = U;
     type Error = Status;
+
+    fn buffer_settings(&self) -> BufferSettings {
+        buffer_settings()
+    }
 
     fn decode(&mut self, bytes: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
         decode(bytes.copy_to_bytes(bytes.remaining())).map(Some)

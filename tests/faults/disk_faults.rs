@@ -6,7 +6,7 @@ use apogee_broker::{
     engine::Settings,
     grpc,
     node::{Gates, Node},
-    transport::{Listener, Protocol},
+    transport::{Budget, Listener, Protocol},
 };
 use apogee_storage::{Disk, FaultyDisk, FlushMode, Options};
 use futures_util::{StreamExt, future::join_all, stream};
@@ -36,7 +36,7 @@ pub async fn serve_with(disk: &FaultyDisk, options: Options) -> Served {
     let node = Node::open(Arc::new(disk.clone()), options, Settings::default()).unwrap();
     let listener = TcpListener::bind((own_loopback(), 0)).await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
-    let listener = Listener::new(listener, Protocol::Grpc, Arc::default());
+    let listener = Listener::new(listener, Protocol::Grpc, Arc::default(), Budget::new(1 << 30));
     tokio::spawn(grpc::serve(Gates::lone(node.clone(), Default::default()), listener));
     Served { node, api: Api::to(&address), address }
 }

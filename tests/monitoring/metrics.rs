@@ -4,7 +4,7 @@ use apogee_broker::{
     engine::Settings,
     grpc, http,
     node::{Gates, Node},
-    transport::{Listener, Protocol},
+    transport::{Budget, Listener, Protocol},
 };
 use apogee_storage::{FaultyDisk, Options};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -180,7 +180,10 @@ async fn a_stalled_disk_makes_a_broker_unready_while_it_stays_alive_and_gives_me
     let node = Node::open(Arc::new(disk.clone()), options, Settings::default()).unwrap();
     let listen = async |protocol| {
         let socket = TcpListener::bind((own_loopback(), 0)).await.unwrap();
-        (socket.local_addr().unwrap().to_string(), Listener::new(socket, protocol, Arc::default()))
+        (
+            socket.local_addr().unwrap().to_string(),
+            Listener::new(socket, protocol, Arc::default(), Budget::new(1 << 30)),
+        )
     };
     let ((address, native), (web, listener)) =
         (listen(Protocol::Grpc).await, listen(Protocol::Http).await);

@@ -37,10 +37,10 @@ pub enum Error {
     )]
     RequestTooLarge { limit_bytes: usize },
     #[error(
-        "sends of {limit_bytes} bytes already wait for the disk, and this one was not stored; try \
-         again, or send on a stream, which waits its turn"
+        "the broker has no memory to spare for this request, and did nothing with it; try again, \
+         make fewer or smaller requests at once, or give the broker more memory"
     )]
-    Overloaded { limit_bytes: usize },
+    Overloaded,
     #[error("the batch holds more than {limit} messages; split it")]
     BatchTooLarge { limit: usize },
     #[error(
@@ -270,7 +270,7 @@ impl Error {
             Self::InvalidFilter { .. } => ErrorCode::InvalidFilter,
             Self::DecisionConflict { .. } => ErrorCode::DecisionConflict,
             Self::AlreadyDue(_) => ErrorCode::AlreadyDue,
-            Self::Overloaded { .. } | Self::Stopping | Self::LogFailed(_) => ErrorCode::Unavailable,
+            Self::Overloaded | Self::Stopping | Self::LogFailed(_) => ErrorCode::Unavailable,
             Self::Deposed => ErrorCode::Unavailable,
             Self::NotLeader { .. } | Self::NoLeader(_) => ErrorCode::NotLeader,
             Self::SetConflict(_) => ErrorCode::SetConflict,

@@ -4,7 +4,7 @@ use apogee_proto::v1::{self, Outcome, broker_server::Broker};
 use tonic::{Request, Response};
 
 use super::{
-    Reply, Service, UNARY_BYTES_MAX, caller, receipt, reply,
+    Reply, Service, caller, receipt, reply,
     streams::{self, Outgoing},
 };
 use crate::{
@@ -24,9 +24,6 @@ impl Broker for Service {
 
     async fn send(&self, request: Request<v1::SendRequest>) -> Reply<v1::SendResponse> {
         let caller = caller(&request);
-        let waiting = self.unary_bytes.try_acquire_many(request.get_ref().batch.len() as u32);
-        let _waiting =
-            waiting.map_err(|_| engine::Error::Overloaded { limit_bytes: UNARY_BYTES_MAX })?;
         reply(caller.confirm(caller.send(request.into_inner()).await?).await)
     }
 

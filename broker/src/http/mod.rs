@@ -21,17 +21,14 @@ use axum::{
     response::Response,
     routing::get,
 };
-use hyper::server::conn::http1;
-use hyper_util::{
-    rt::{TokioIo, TokioTimer},
-    service::TowerToHyperService,
-};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::task::JoinSet;
 use tower::ServiceExt;
 
 use crate::{
     node::{Gate, Gates},
-    transport::{Ends, Listener, switch},
+    transport::{Ends, Listener, Switch},
 };
 
 const CONNECTIONS_MAX: usize = 1024;
@@ -49,7 +46,7 @@ pub struct Options {
 
 /// Serves until the broker stops.
 pub async fn serve(gates: Gates, listener: Listener, options: Options) {
-    let routes = switch(&gates, |_| false, move |gate| routes(gate, options.clone()));
+    let routes = Switch::new(&gates, move |gate| routes(gate, options.clone()));
     tokio::select! {
         () = accept(listener, routes) => {}
         () = gates.stopping() => {}
@@ -78,7 +75,7 @@ pub fn routes(gate: &Gate, mut options: Options) -> Router {
         .merge(health)
 }
 
-async fn accept(mut listener: Listener, routes: Router) {
+async fn accept(mut listener: Listener, routes: Arc<Switch<Router>>) {
     let mut connections = JoinSet::new();
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
@@ -87,12 +84,12 @@ async fn accept(mut listener: Listener, routes: Router) {
     loop {
         tokio::select! {
             stream = listener.accept(), if connections.len() < CONNECTIONS_MAX => {
-                let ends = stream.ends();
-                let service = routes.clone().map_request(move |mut request: Request<_>| {
+                let (ends, routes) = (stream.ends(), routes.clone());
+                let service = service_fn(move |mut request: Request<_>| {
                     request.extensions_mut().insert(ends);
-                    request
+                    let routes = routes.clone();
+                    async move { Router::clone(&*routes.current(false).await).oneshot(request).await }
                 });
-                let service = TowerToHyperService::new(service);
                 connections.spawn(http.serve_connection(TokioIo::new(stream), service));
             }
             Some(_) = connections.join_next() => {}

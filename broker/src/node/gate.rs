@@ -35,6 +35,11 @@ impl PartialEq for Gate {
 }
 
 impl Gate {
+    /// From now on, messages are loaded for consumers only as far as `pool` has room.
+    pub fn bound_loads(&self, pool: &Arc<super::Pool>) {
+        self.0.node.log.loads.get_or_init(|| pool.clone());
+    }
+
     pub(super) fn new(node: Arc<Node>, replica: Option<Arc<Replica>>, access: Arc<Access>) -> Self {
         Self(Arc::new(Shared { node, replica, access, users_changed: Notify::new() }))
     }

@@ -62,6 +62,8 @@ impl Clone for Pending<()> {
 
 #[derive(Debug)]
 pub struct Log {
+    /// Set by the ports that serve this node.
+    pub loads: std::sync::OnceLock<Arc<super::Pool>>,
     pub store: Arc<Store>,
     pub meters: Arc<Meters>,
     pub(super) inbox: Mutex<Inbox>,
@@ -147,6 +149,7 @@ impl Log {
         clock: Clock,
     ) -> Self {
         Self {
+            loads: Default::default(),
             store,
             meters,
             inbox: Mutex::new(Inbox {

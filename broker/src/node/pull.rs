@@ -192,6 +192,7 @@ impl Node {
         room: Room,
         ttl_ms: u64,
     ) -> Result<v1::ReadResponse> {
+        let load = self.log.begin_load(room).await;
         let recent = self.log.is_recent(
             topic,
             filter,
@@ -206,7 +207,11 @@ impl Node {
             Err(Error::Deleted { .. }) => {
                 Ok(v1::ReadResponse { runs: Vec::new(), cursors: vec![first] })
             }
-            page => page,
+            Err(error) => Err(error),
+            Ok(mut page) => {
+                load.keep_for(page.runs.iter_mut());
+                Ok(page)
+            }
         }
     }
 }

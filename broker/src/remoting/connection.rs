@@ -14,7 +14,10 @@ use std::{
 };
 
 use bytes::{Buf, BytesMut};
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use tokio::{
     io::{AsyncReadExt, AsyncWrite, AsyncWriteExt},
     sync::OwnedSemaphorePermit,
@@ -34,11 +37,14 @@ use super::{
 };
 use crate::{
     engine::pulling::roster::{Link, SILENCE_MAX},
-    transport::Stream,
+    transport::{Account, Reservation, Slot, Stalled, Stream},
 };
 
 const READ_BYTES_MIN: usize = 4 << 10;
-const READ_BYTES_MAX: usize = 256 << 10;
+/// What a connection reads at once and keeps in each buffer; and the same for a wide one. A larger
+/// frame first waits for room among the requests of all connections.
+const NARROW_BYTES: usize = 8 << 10;
+const WIDE_BYTES: usize = 512 << 10;
 /// With this many bytes unwritten, no more answers are made.
 pub const UNWRITTEN_BYTES_MAX: usize = 1 << 20;
 /// What a connection may hold each way before a request of it is let in, if the broker has users.
@@ -67,6 +73,8 @@ enum End {
     #[error("it has not signed in, and such connections hold too much; try again")]
     Strangers,
     #[error(transparent)]
+    CutOff(#[from] Stalled),
+    #[error(transparent)]
     Socket(#[from] io::Error),
 }
 
@@ -84,7 +92,14 @@ enum Moved {
 
 struct Connection {
     session: Arc<Session>,
+    account: Arc<Account>,
+    wide: Option<Slot>,
+    /// For the frame that is being read, if it is large.
+    reservation: Option<Reservation>,
+    reserving: Option<BoxFuture<'static, Reservation>>,
     out: Vec<u8>,
+    /// How much of `out` the account knows of.
+    charged_bytes: usize,
     sends: Sends,
     pulls: Pulls,
     tasks: JoinSet<Done>,
@@ -97,12 +112,17 @@ struct Connection {
 }
 
 pub(super) async fn serve(front: Arc<Front>, link: Link, mut stream: Stream) {
-    let peer = stream.ends().peer;
+    let (peer, account) = (stream.ends().peer, stream.account().clone());
     let session = Session::open(front, link, stream.ends());
     let mut connection = Connection {
         sends: Sends::new(session.clone()),
-        pulls: Pulls::new(session.clone()),
+        pulls: Pulls::new(session.clone(), account.clone()),
         session,
+        account: account.clone(),
+        wide: None,
+        reservation: None,
+        reserving: None,
+        charged_bytes: 0,
         out: Vec::new(),
         tasks: JoinSet::new(),
         task_bytes: 0,
@@ -110,7 +130,11 @@ pub(super) async fn serve(front: Arc<Front>, link: Link, mut stream: Stream) {
         first_request: None,
         narrowed: std::future::pending().boxed(),
     };
-    let ended = connection.run(&mut stream).await;
+    let ended = tokio::select! {
+        biased;
+        ended = connection.run(&mut stream) => ended,
+        stalled = account.cut_off() => Err(stalled.into()),
+    };
     // A one-way request takes effect even though its client has gone.
     connection.tasks.detach_all();
     connection.session.close();
@@ -139,7 +163,7 @@ fn poll_move(
 
 impl Connection {
     async fn run(&mut self, stream: &mut Stream) -> Result<(), End> {
-        let session = self.session.clone();
+        let (session, account) = (self.session.clone(), self.account.clone());
         let mut stopping = pin!(session.front.gate.stopping());
         let mut alarm = pin!(tokio::time::sleep(QUIET));
         let (mut input, mut read_bytes) = (BytesMut::new(), READ_BYTES_MIN);
@@ -153,10 +177,11 @@ impl Connection {
             while let Some(read) = self.pulls.advance(&mut self.out) {
                 self.start(read.map(Done::Read).boxed())?;
             }
+            self.charge();
             if !self.out.is_empty()
                 && let Some(written) = unconstrained(stream.write(&self.out)).now_or_never()
             {
-                self.out.drain(..written?);
+                self.drop_written(written?);
                 if !starved && self.takes_requests() || self.pulls.can_advance(&self.out) {
                     tokio::task::consume_budget().await;
                     continue;
@@ -176,8 +201,8 @@ impl Connection {
                 alarm.as_mut().reset(due);
             }
             let has_room = self.out.len() < UNWRITTEN_BYTES_MAX;
-            input.reserve(read_bytes);
-            let reads = open && starved;
+            let reads = open && starved && self.make_room(&mut input, read_bytes)?;
+            let awaits_room = self.pulls.has_work(&self.out);
             let moved = poll_fn(|context| {
                 poll_move(context, stream, &self.out, reads.then_some(&mut input))
             });
@@ -188,6 +213,10 @@ impl Connection {
                     self.finish(done.expect("a request's task does not panic"))?;
                 }
                 () = self.pulls.woken() => {}
+                () = account.room(true), if awaits_room => {}
+                Some(reservation) = OptionFuture::from(self.reserving.as_mut()) => {
+                    (self.reservation, self.reserving) = (Some(reservation), None);
+                }
                 () = session.mailed.notified(), if has_room => {
                     let mail = session.take_mail();
                     self.out.extend(mail.frames);
@@ -204,6 +233,8 @@ impl Connection {
                     if now >= self.heard + QUIET && input.is_empty() {
                         (input, read_bytes) = (BytesMut::new(), READ_BYTES_MIN);
                         self.out.shrink_to_fit();
+                        self.wide = None;
+                        self.pulls.keep_at_most(0);
                     }
                     self.pulls.handle_timeouts(now);
                     alarm.as_mut().reset(now + QUIET);
@@ -211,12 +242,62 @@ impl Connection {
                 _ = &mut stopping, if open => open = false,
                 () = &mut self.narrowed, if open => open = false,
                 moved = moved => match moved? {
-                    Moved::Out(bytes) => drop(self.out.drain(..bytes)),
+                    Moved::Out(bytes) => self.drop_written(bytes),
                     Moved::In(0) if input.is_empty() => open = false,
                     Moved::In(0) => return Err(End::CutShort),
-                    Moved::In(bytes) => read_bytes = read_bytes.max(bytes * 2).min(READ_BYTES_MAX),
+                    Moved::In(bytes) => {
+                        read_bytes = read_bytes.max(bytes * 2).min(self.allowance(bytes * 2) / 2);
+                        if let Some(reservation) = &mut self.reservation {
+                            let is_whole = frame::frame_bytes(&input)? <= Some(input.len());
+                            reservation.note_arrived(bytes, is_whole);
+                        }
+                    }
                 },
             }
+        }
+    }
+
+    /// How much a buffer may hold. The connection becomes wide if it needs to, and can.
+    fn allowance(&mut self, wanted_bytes: usize) -> usize {
+        if wanted_bytes >= NARROW_BYTES && self.wide.is_none() {
+            self.wide = self.account.widen();
+        }
+        if self.wide.is_some() { WIDE_BYTES } else { NARROW_BYTES }
+    }
+
+    /// Readies `input` for a read. False while the frame that it begins must wait for room.
+    fn make_room(&mut self, input: &mut BytesMut, read_bytes: usize) -> Result<bool, End> {
+        let bytes = frame::frame_bytes(input)?.unwrap_or(0);
+        if bytes <= self.allowance(bytes) || self.first_request.is_some() {
+            input.reserve(read_bytes);
+            return Ok(true);
+        }
+        if self.reservation.is_none() && self.reserving.is_none() {
+            self.reservation = self.account.try_reserve(bytes);
+            if self.reservation.is_none() {
+                self.reserving = Some(self.account.clone().reserve(bytes).boxed());
+            }
+        }
+        input.reserve(if self.reservation.is_some() { bytes - input.len() } else { 0 });
+        Ok(self.reservation.is_some())
+    }
+
+    fn charge(&mut self) {
+        if self.out.len() > self.charged_bytes {
+            self.account.note_unsent(self.out.len() - self.charged_bytes);
+            self.charged_bytes = self.out.len();
+            let kept_bytes = self.allowance(self.out.len()) * 2;
+            self.pulls.keep_at_most(kept_bytes);
+        }
+    }
+
+    fn drop_written(&mut self, bytes: usize) {
+        self.out.drain(..bytes);
+        self.charged_bytes -= bytes;
+        self.account.note_sent(bytes);
+        let kept_bytes = self.allowance(self.out.capacity()) * 2;
+        if self.out.capacity() > kept_bytes.max(self.out.len() * 2) {
+            self.out.shrink_to_fit();
         }
     }
 
@@ -232,6 +313,7 @@ impl Connection {
 
     fn takes_requests(&self) -> bool {
         self.out.len() < UNWRITTEN_BYTES_MAX
+            && (self.out.is_empty() || self.account.has_room(false))
             && self.tasks.len() < TASKS_MAX
             && self.task_bytes < TASK_BYTES_MAX
             && self.sends.has_room()
@@ -249,7 +331,8 @@ impl Connection {
             }
             self.handle(&input[..bytes]).await?;
             input.advance(bytes);
-            if self.first_request.take().is_some() {
+            self.reserving = None;
+            if self.first_request.take().is_some() | self.reservation.take().is_some() {
                 *input = BytesMut::from(&input[..]);
             }
         }
@@ -317,7 +400,7 @@ impl Connection {
 
     fn finish(&mut self, done: Done) -> Result<(), End> {
         match done {
-            Done::Read(read) => self.pulls.finish(read, &mut self.out),
+            Done::Read(read) => self.pulls.finish(read),
             Done::Answered { ticket, answer, request_bytes } => {
                 self.task_bytes -= request_bytes;
                 match answer {

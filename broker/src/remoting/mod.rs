@@ -101,6 +101,7 @@ async fn accept(
     listener: &mut Listener,
     advertised: Option<Advertised>,
 ) -> JoinSet<()> {
+    gate.bound_loads(listener.budget().loads());
     let front = Arc::new(Front {
         gate,
         advertised,

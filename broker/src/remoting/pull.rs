@@ -34,6 +34,7 @@ use crate::{
         pulling::roster::Interest,
     },
     node::{GroupQueue, QueueState, Watcher},
+    transport::Account,
 };
 
 const HAS_COMMIT: i32 = 1;
@@ -90,6 +91,9 @@ pub struct Read {
 #[derive(Debug)]
 pub(super) struct Pulls {
     session: Arc<Session>,
+    account: Arc<Account>,
+    /// Those whose messages are read, and wait for room to be written.
+    loaded: VecDeque<Read>,
     /// Those to be looked at next.
     ready: VecDeque<Pull>,
     /// A topic is listed for as long as it is watched. Each pull has its queue's last known bounds.
@@ -97,6 +101,8 @@ pub(super) struct Pulls {
     watchers: FuturesUnordered<BoxFuture<'static, (TopicId, Watcher)>>,
     unanswered: usize,
     reads: usize,
+    /// Pages are large buffers, which not every connection may keep.
+    pages_max: usize,
     /// By the offset of the pull that would get them.
     pages: BTreeMap<(TopicId, QueueId, u64), Page>,
     next_timeout: Option<Instant>,
@@ -111,14 +117,17 @@ impl Pull {
 }
 
 impl Pulls {
-    pub fn new(session: Arc<Session>) -> Self {
+    pub fn new(session: Arc<Session>, account: Arc<Account>) -> Self {
         Self {
             session,
+            account,
+            loaded: VecDeque::new(),
             ready: VecDeque::new(),
             held: BTreeMap::new(),
             watchers: FuturesUnordered::new(),
             unanswered: 0,
             reads: 0,
+            pages_max: 0,
             pages: BTreeMap::new(),
             next_timeout: None,
             unfiltered: Arc::default(),
@@ -166,13 +175,35 @@ impl Pulls {
         Ok(())
     }
 
+    /// Whether only the memory of all connections could keep it from advancing.
+    pub fn has_work(&self, out: &[u8]) -> bool {
+        let may_read = !self.ready.is_empty() && self.reads < READS_MAX;
+        (may_read || !self.loaded.is_empty()) && out.len() < UNWRITTEN_BYTES_MAX
+    }
+
     pub fn can_advance(&self, out: &[u8]) -> bool {
-        !self.ready.is_empty() && self.reads < READS_MAX && out.len() < UNWRITTEN_BYTES_MAX
+        self.has_work(out) && self.account.has_room(true)
+    }
+
+    /// Reads ahead only if `bytes` would hold a page, and frees a buffer that has outgrown them.
+    pub fn keep_at_most(&mut self, bytes: usize) {
+        self.pages_max = if bytes >= PAGE_BYTES { PAGES_MAX } else { 0 };
+        if self.records.capacity() > bytes {
+            self.records = Vec::new();
+        }
     }
 
     /// Answers or holds pulls, until one needs a read. Pass the result of that to [`Self::finish`].
     pub fn advance(&mut self, out: &mut Vec<u8>) -> Option<impl Future<Output = Read> + use<>> {
         while self.can_advance(out) {
+            if let Some(Read { pull, state, page }) = self.loaded.pop_front() {
+                self.reads -= 1;
+                match page {
+                    Ok(page) => self.hand_out(&pull, state, page, out),
+                    Err(error) => self.refuse(&pull, &error.into(), out),
+                }
+                continue;
+            }
             let pull = self.ready.pop_front()?;
             let (state, filter) = match self.admit(&pull, out) {
                 Ok(Some(admitted)) => admitted,
@@ -191,7 +222,7 @@ impl Pulls {
                 self.hand_out(&pull, state, page, out);
                 continue;
             }
-            let (messages_max, bytes_max) = match self.pages.len() + self.reads < PAGES_MAX {
+            let (messages_max, bytes_max) = match self.pages.len() + self.reads < self.pages_max {
                 true => (pull.messages_max.max(PAGE_MESSAGES), pull.bytes_max.max(PAGE_BYTES)),
                 false => (pull.messages_max, pull.bytes_max),
             };
@@ -209,12 +240,8 @@ impl Pulls {
         None
     }
 
-    pub fn finish(&mut self, Read { pull, state, page }: Read, out: &mut Vec<u8>) {
-        self.reads -= 1;
-        match page {
-            Ok(page) => self.hand_out(&pull, state, page, out),
-            Err(error) => self.refuse(&pull, &error.into(), out),
-        }
+    pub fn finish(&mut self, read: Read) {
+        self.loaded.push_back(read);
     }
 
     /// The queue and the filter of a pull, unless it has been told to go elsewhere.
@@ -358,7 +385,7 @@ impl Pulls {
         let next_offset = page.runs.front().map_or(page.next_offset, |run| run.offset);
         let code = if count == 0 { outcome::PULL_AGAIN } else { outcome::SUCCESS };
         self.answer(pull, code, next_offset, state.bounds, out);
-        if !page.runs.is_empty() && self.pages.len() < PAGES_MAX {
+        if !page.runs.is_empty() && self.pages.len() < self.pages_max {
             self.time_out_by(page.stale_at);
             self.pages.insert((state.topic, state.queue, next_offset), page);
         }

@@ -21,18 +21,10 @@ mod telemetry;
 mod transactions;
 mod wire;
 
-use std::{
-    convert::Infallible,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::sync::Arc;
 
 use apogee_proto::rocketmq::Code;
-use tonic::{
-    body::Body,
-    codegen::{BoxFuture, http},
-    server::NamedService,
-};
+use tonic::{body::Body, codegen::http};
 
 use self::{
     call::Call,
@@ -75,26 +67,14 @@ impl Service {
         });
         Self(front)
     }
-}
 
-impl NamedService for Service {
-    const NAME: &'static str = "apache.rocketmq.v2.MessagingService";
-}
-
-impl tower::Service<http::Request<Body>> for Service {
-    type Response = http::Response<Reply>;
-    type Error = Infallible;
-    type Future = BoxFuture<Self::Response, Infallible>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+    /// Answers a call to any of its methods.
+    pub fn answer(
+        &self,
+        request: http::Request<Body>,
+    ) -> impl Future<Output = http::Response<Reply>> + use<> {
         let front = self.0.clone();
-        Box::pin(
-            async move { Ok(answer(&front, request).await.unwrap_or_else(Reply::from).into()) },
-        )
+        Box::pin(async move { answer(&front, request).await.unwrap_or_else(Reply::from).into() })
     }
 }
 
@@ -102,7 +82,7 @@ async fn answer(front: &Arc<Front>, request: http::Request<Body>) -> Answer<Repl
     let (head, body) = request.into_parts();
     let method = head.uri.path().rsplit('/').next().unwrap_or_default();
     let is_send = method == "SendMessage";
-    let mut frames = Frames::new(body, if is_send { &front.sends } else { &front.others }.clone());
+    let frames = Frames::new(body, if is_send { &front.sends } else { &front.others }.clone());
     if method == "Telemetry" {
         return telemetry::open(Call::new(front, head)?, frames);
     }

@@ -54,11 +54,7 @@ impl From<Error> for Refusal {
                     format!("there is no topic {name:?}; `apogee topic add {name}` creates it");
                 return Self::new(Code::TopicNotFound, cause);
             }
-            (Error::Overloaded { limit_bytes }, _) => {
-                let cause =
-                    format!("requests of {limit_bytes} bytes are under way already; try again");
-                return Self::new(Code::TooManyRequests, cause);
-            }
+            (Error::Overloaded, _) => Code::TooManyRequests,
             (Error::InvalidName { kind: "topic", .. }, _) => Code::IllegalTopic,
             (Error::InvalidName { .. }, _) => Code::IllegalConsumerGroup,
             (Error::NoGroup(_), _) => Code::ConsumerGroupNotFound,

@@ -27,44 +27,37 @@ use super::status::{Answer, Refusal};
 use crate::engine::Error;
 
 const PREFIX_BYTES: usize = 5;
-const SENDS_BYTES_MAX: usize = 512 << 20;
 const OTHER_BYTES_MAX: usize = 256 << 10;
 const OTHERS_BYTES_MAX: usize = 64 << 20;
 /// How long a request may take to arrive. The SDKs give up after 3 s.
 const ARRIVAL_MAX: Duration = Duration::from_secs(30);
 const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 
-/// Bounds one kind of request, each by itself and all together.
+/// Bounds one kind of request.
 #[derive(Clone, Debug)]
 pub struct Budget {
     each_bytes_max: usize,
-    all_bytes_max: usize,
-    left: Arc<Semaphore>,
-    /// They may wait for the disk, so they count even once they are whole.
-    waiting: bool,
+    /// For all that are partly read.
+    left: Option<Arc<Semaphore>>,
 }
 
 impl Budget {
+    /// The port bounds them together, with the sends of every other service.
     pub fn for_sends(each_bytes_max: usize) -> Self {
-        Self::new(each_bytes_max, SENDS_BYTES_MAX, true)
+        Self { each_bytes_max, left: None }
     }
 
-    /// Those that come in one piece take nothing from it, so acks flow whatever else has stalled.
+    /// These are read even from strangers, who must not take the room of sends. Those that come in
+    /// one piece take nothing from it, so acks flow whatever else has stalled.
     pub fn for_others() -> Self {
-        Self::new(OTHER_BYTES_MAX, OTHERS_BYTES_MAX, false)
-    }
-
-    fn new(each_bytes_max: usize, all_bytes_max: usize, waiting: bool) -> Self {
         Self {
-            each_bytes_max,
-            all_bytes_max,
-            left: Arc::new(Semaphore::new(all_bytes_max)),
-            waiting,
+            each_bytes_max: OTHER_BYTES_MAX,
+            left: Some(Semaphore::new(OTHERS_BYTES_MAX).into()),
         }
     }
 }
 
-/// The messages of a request. The latest one counts against a budget until the next is asked for.
+/// The messages of a request. One that is partly read counts against a budget.
 #[derive(Debug)]
 pub struct Frames {
     body: tonic::body::Body,
@@ -85,20 +78,16 @@ impl Frames {
     }
 
     /// The message of a unary call.
-    pub async fn only(&mut self) -> Answer<Bytes> {
+    pub async fn only(mut self) -> Answer<Bytes> {
         self.deadline = Some(Instant::now() + ARRIVAL_MAX);
         self.next().await?.ok_or_else(|| unreadable("it is empty"))
     }
 
     /// The next message, or `None` once the client has ended the request. Safe to cancel.
     pub async fn next(&mut self) -> Answer<Option<Bytes>> {
-        if self.partial.is_empty() {
-            self.charged = None;
-        }
         loop {
             if let Some(message) = self.take_message()? {
-                self.deadline = None;
-                self.charge(if self.budget.waiting { message.len() } else { 0 })?;
+                (self.deadline, self.charged) = (None, None);
                 return Ok(Some(message));
             }
             if !self.partial.is_empty() {
@@ -111,9 +100,7 @@ impl Frames {
                 None => frame.await,
             };
             match frame {
-                Some(frame) => {
-                    self.unread = frame.map_err(unreadable)?.into_data().unwrap_or_default()
-                }
+                Some(frame) => self.unread = frame.map_err(broken)?.into_data().unwrap_or_default(),
                 None if self.partial.is_empty() => return Ok(None),
                 None => return Err(unreadable("it is cut short")),
             }
@@ -123,10 +110,9 @@ impl Frames {
     /// Raises what it has taken from the budget to `bytes`.
     fn charge(&mut self, bytes: usize) -> Answer<()> {
         let taken = self.charged.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-        if bytes > taken {
-            let more = self.budget.left.clone().try_acquire_many_owned((bytes - taken) as u32);
-            let limit_bytes = self.budget.all_bytes_max;
-            let mut more = more.map_err(|_| Error::Overloaded { limit_bytes })?;
+        if let Some(left) = self.budget.left.clone().filter(|_| bytes > taken) {
+            let more = left.try_acquire_many_owned((bytes - taken) as u32);
+            let mut more = more.map_err(|_| Error::Overloaded)?;
             self.charged.take().into_iter().for_each(|earlier| more.merge(earlier));
             self.charged = Some(more);
         }
@@ -143,6 +129,11 @@ impl Frames {
         }
         while !self.unread.is_empty() {
             let wanted = self.framed_size(&self.partial).unwrap_or(Ok(PREFIX_BYTES))?;
+            self.partial.reserve(if self.budget.left.is_none() {
+                wanted - self.partial.len()
+            } else {
+                0
+            });
             let piece = (wanted - self.partial.len()).min(self.unread.len());
             self.partial.put(self.unread.split_to(piece));
             size = self.framed_size(&self.partial);
@@ -164,6 +155,14 @@ impl Frames {
             )),
             _ => Err(Refusal::new(Code::Unsupported, "turn off gRPC's compression of requests")),
         })
+    }
+}
+
+fn broken(status: tonic::Status) -> Refusal {
+    match apogee_proto::v1::Error::from_status(&status) {
+        // The only error of the broker's own that a body can end with.
+        Some(_) => Error::Overloaded.into(),
+        None => unreadable(status),
     }
 }
 

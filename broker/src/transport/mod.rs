@@ -4,6 +4,7 @@
 //! no other. Those that wait are bounded in time and in number. At the bound the oldest gives way,
 //! so sockets that stay silent cannot shut out a client that speaks.
 
+mod budget;
 mod certificate;
 mod counts;
 mod stream;
@@ -13,10 +14,11 @@ mod tests;
 
 use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration};
 
+pub use budget::{Account, Budget, Reservation, Slot, Stalled, memory_bytes};
 pub use certificate::{Certificate, CertificateError};
 use rustls::ServerConfig;
 pub use stream::Stream;
-pub use switch::switch;
+pub use switch::Switch;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::{AbortHandle, JoinSet},
@@ -31,7 +33,7 @@ const HANDSHAKE: u8 = 0x16;
 /// RocketMQ's clients open connections that they may not use for a while.
 const SILENCE_MAX: Duration = Duration::from_secs(120);
 const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
-const WAITING_MAX: usize = 4096;
+const WAITING_MAX: usize = 16_384;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// What a port speaks, with or without TLS around it.
@@ -47,6 +49,9 @@ pub struct Listener {
     socket: TcpListener,
     protocol: Protocol,
     tls: Arc<ServerConfig>,
+    budget: Arc<Budget>,
+    /// Whether the last connection was refused, so that a crowd is logged once.
+    is_refusing: bool,
     greetings: JoinSet<(u64, io::Result<Stream>)>,
     /// The same tasks, by the order of their arrival.
     waiting: BTreeMap<u64, AbortHandle>,
@@ -55,7 +60,12 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn new(socket: TcpListener, protocol: Protocol, certificate: Arc<Certificate>) -> Self {
+    pub fn new(
+        socket: TcpListener,
+        protocol: Protocol,
+        certificate: Arc<Certificate>,
+        budget: Arc<Budget>,
+    ) -> Self {
         let mut tls = ServerConfig::builder_with_provider(certificate::provider().into())
             .with_safe_default_protocol_versions()
             .expect("ring serves the default versions")
@@ -73,11 +83,17 @@ impl Listener {
             socket,
             protocol,
             tls: tls.into(),
+            budget,
+            is_refusing: false,
             greetings: JoinSet::new(),
             waiting: BTreeMap::new(),
             waiting_max: WAITING_MAX,
             arrivals: 0,
         }
+    }
+
+    pub fn budget(&self) -> &Arc<Budget> {
+        &self.budget
     }
 
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -115,20 +131,28 @@ impl Listener {
         }
     }
 
-    /// The connections, as tonic's server takes them.
-    pub fn incoming(self) -> impl futures_util::Stream<Item = io::Result<Stream>> {
-        futures_util::stream::unfold(self, async |mut listener| {
-            Some((Ok(listener.accept().await), listener))
-        })
-    }
-
     fn admit(&mut self, socket: TcpStream, peer: SocketAddr) {
         if self.waiting.len() >= self.waiting_max {
             self.drop_oldest();
         }
+        let account = self.budget.open(self.protocol).or_else(|| {
+            // One that is still silent gives way, which makes room for the next.
+            self.drop_oldest();
+            None
+        });
+        if !std::mem::replace(&mut self.is_refusing, account.is_none()) && account.is_none() {
+            tracing::warn!(
+                %peer,
+                "refusing connections, as the broker has no memory for more than these {}; close some, \
+                 or give it more memory",
+                self.budget.connections()
+            );
+        }
+        let Some(account) = account else { return };
         self.arrivals += 1;
         let (arrival, tls) = (self.arrivals, self.tls.clone());
-        let task = self.greetings.spawn(async move { (arrival, greet(socket, peer, tls).await) });
+        let task =
+            self.greetings.spawn(async move { (arrival, greet(socket, peer, tls, account).await) });
         self.waiting.insert(arrival, task);
     }
 
@@ -137,7 +161,12 @@ impl Listener {
     }
 }
 
-async fn greet(socket: TcpStream, peer: SocketAddr, tls: Arc<ServerConfig>) -> io::Result<Stream> {
+async fn greet(
+    socket: TcpStream,
+    peer: SocketAddr,
+    tls: Arc<ServerConfig>,
+    account: Arc<Account>,
+) -> io::Result<Stream> {
     apogee_proto::socket::tune((&socket).into())?;
     let local = socket.local_addr()?;
     let mut first = [0];
@@ -145,9 +174,9 @@ async fn greet(socket: TcpStream, peer: SocketAddr, tls: Arc<ServerConfig>) -> i
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     if first != [HANDSHAKE] {
-        return Ok(Stream::plain(socket, peer, local));
+        return Ok(Stream::plain(socket, peer, local, account));
     }
     // Boxed, so that a silent connection does not pay for the state of a handshake.
     let handshake = Box::pin(timeout(HANDSHAKE_TIME_MAX, TlsAcceptor::from(tls).accept(socket)));
-    Ok(Stream::tls(handshake.await??, peer, local))
+    Ok(Stream::tls(handshake.await??, peer, local, account))
 }

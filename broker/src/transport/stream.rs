@@ -4,6 +4,7 @@ use std::{
     io::{self, IoSlice},
     net::SocketAddr,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -13,7 +14,7 @@ use tokio::{
 };
 use tokio_rustls::server::TlsStream;
 
-use super::{Ends, counts::Presence};
+use super::{Account, Ends, counts::Presence};
 
 impl Ends {
     /// A gRPC or HTTP request carries them as an extension.
@@ -36,6 +37,7 @@ impl Ends {
 pub struct Stream {
     io: Io,
     ends: Ends,
+    account: Arc<Account>,
     pub(super) presence: Option<Presence>,
 }
 
@@ -46,16 +48,35 @@ enum Io {
 }
 
 impl Stream {
-    pub(super) fn plain(socket: TcpStream, peer: SocketAddr, local: SocketAddr) -> Self {
-        Self { io: Io::Plain(socket), ends: Ends::new(peer, local, false), presence: None }
+    pub(super) fn plain(
+        socket: TcpStream,
+        peer: SocketAddr,
+        local: SocketAddr,
+        account: Arc<Account>,
+    ) -> Self {
+        Self { account, io: Io::Plain(socket), ends: Ends::new(peer, local, false), presence: None }
     }
 
-    pub(super) fn tls(tls: TlsStream<TcpStream>, peer: SocketAddr, local: SocketAddr) -> Self {
-        Self { io: Io::Tls(tls.into()), ends: Ends::new(peer, local, true), presence: None }
+    pub(super) fn tls(
+        tls: TlsStream<TcpStream>,
+        peer: SocketAddr,
+        local: SocketAddr,
+        account: Arc<Account>,
+    ) -> Self {
+        Self {
+            account,
+            io: Io::Tls(tls.into()),
+            ends: Ends::new(peer, local, true),
+            presence: None,
+        }
     }
 
     pub fn ends(&self) -> Ends {
         self.ends
+    }
+
+    pub fn account(&self) -> &Arc<Account> {
+        &self.account
     }
 
     fn writer(&mut self) -> Pin<&mut (dyn AsyncWrite + Unpin)> {
@@ -110,13 +131,5 @@ impl AsyncWrite for Stream {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.writer().poll_shutdown(context)
-    }
-}
-
-impl tonic::transport::server::Connected for Stream {
-    type ConnectInfo = Ends;
-
-    fn connect_info(&self) -> Ends {
-        self.ends
     }
 }

@@ -1,44 +1,53 @@
-//! Routes that follow a replica's changes of role, under a port that stays open.
+//! Services that follow a replica's changes of role, under a port that stays open.
 
 use std::sync::Arc;
 
-use axum::{Router, extract::Request};
 use parking_lot::Mutex;
-use tower::ServiceExt as _;
 
 use crate::node::{Gate, Gates};
 
-/// The routes that `build` makes for whichever node serves when a request arrives. Requests for
-/// which `needs_leader` holds first wait for an election that is under way.
-pub fn switch(
-    gates: &Gates,
-    needs_leader: fn(&Request) -> bool,
-    build: impl Fn(&Gate) -> Router + Send + Sync + 'static,
-) -> Router {
-    let first = gates.now();
-    if gates.replica().is_none() {
-        return build(&first);
+/// What was built for whichever node serves now.
+pub struct Switch<S> {
+    gates: Gates,
+    built: Mutex<(Arc<S>, Gate)>,
+    build: Box<dyn Fn(&Gate) -> S + Send + Sync>,
+}
+
+impl<S: Send + Sync + 'static> Switch<S> {
+    pub fn new(gates: &Gates, build: impl Fn(&Gate) -> S + Send + Sync + 'static) -> Arc<Self> {
+        let first = gates.now();
+        let built = Mutex::new((build(&first).into(), first));
+        let switch = Arc::new(Self { gates: gates.clone(), built, build: Box::new(build) });
+        if gates.replica().is_some() {
+            // Services that nobody asks for must not keep a stopped node, and its store, alive.
+            let own = switch.clone();
+            tokio::spawn(async move { while own.gates.after(own.renew().1).await.is_some() {} });
+        }
+        switch
     }
-    let (built, own) = (Mutex::new((build(&first), first)), gates.clone());
-    let routes = Arc::new(move || {
-        let (mut built, gate) = (built.lock(), own.now());
+
+    /// If the request `needs_leader`, this first waits for an election that is under way.
+    pub async fn current(&self, needs_leader: bool) -> Arc<S> {
+        if self.gates.replica().is_none() {
+            return self.built.lock().0.clone();
+        }
+        if needs_leader {
+            Box::pin(self.gates.settle()).await;
+        }
+        self.renew().0
+    }
+
+    fn renew(&self) -> (Arc<S>, Gate) {
+        let (mut built, gate) = (self.built.lock(), self.gates.now());
         if built.1 != gate {
-            *built = (build(&gate), gate);
+            *built = ((self.build)(&gate).into(), gate);
         }
         built.clone()
-    });
-    // Routes that nobody asks for must not keep a stopped node, and its store, alive.
-    let (own, renew) = (gates.clone(), routes.clone());
-    tokio::spawn(async move { while own.after(renew().1).await.is_some() {} });
+    }
+}
 
-    let gates = gates.clone();
-    Router::new().fallback_service(tower::service_fn(move |request: Request| {
-        let (gates, routes, waits) = (gates.clone(), routes.clone(), needs_leader(&request));
-        async move {
-            if waits {
-                gates.settle().await;
-            }
-            routes().0.oneshot(request).await
-        }
-    }))
+impl<S> std::fmt::Debug for Switch<S> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Switch").finish_non_exhaustive()
+    }
 }

@@ -5,7 +5,7 @@ use super::*;
 async fn listener() -> (Listener, SocketAddr) {
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = socket.local_addr().unwrap();
-    (Listener::new(socket, Protocol::Grpc, Arc::default()), address)
+    (Listener::new(socket, Protocol::Grpc, Arc::default(), Budget::new(1 << 30)), address)
 }
 
 async fn say(address: SocketAddr, bytes: &[u8]) -> TcpStream {
@@ -47,7 +47,8 @@ async fn silent_and_stalled_connections_end_in_time() {
         }
         tokio::time::pause();
         let started = tokio::time::Instant::now();
-        let error = greet(socket, peer, listener.tls.clone()).await.unwrap_err();
+        let account = listener.budget.open(Protocol::Grpc).unwrap();
+        let error = greet(socket, peer, listener.tls.clone(), account).await.unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::TimedOut);
         assert_eq!(started.elapsed().as_secs(), limit.as_secs());
         tokio::time::resume();

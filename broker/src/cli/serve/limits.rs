@@ -3,17 +3,21 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use apogee_broker::engine::Settings;
+use apogee_broker::{engine::Settings, transport};
 use bytesize::ByteSize;
 
 use crate::cli::values;
 
+const MEMORY_BYTES_MIN: u64 = 64 << 20;
 const MESSAGE_BYTES_MAX: u64 = 128 << 20;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Limits")]
 pub struct Flags {
+    /// The memory that limits on clients are sized for [default: the machine's or container's]
+    #[arg(long, value_name = "SIZE", value_parser = memory_size)]
+    memory: Option<u64>,
     /// The largest message body [default: 4MiB]
     #[arg(long, value_name = "SIZE", value_parser = message_size)]
     max_message_size: Option<u64>,
@@ -57,7 +61,15 @@ fn message_size(text: &str) -> Result<u64> {
     Ok(bytes)
 }
 
+fn memory_size(text: &str) -> Result<u64> {
+    values::size_within(text, MEMORY_BYTES_MIN..=u64::MAX)
+}
+
 impl Flags {
+    pub fn memory_bytes(&self) -> usize {
+        self.memory.map_or_else(transport::memory_bytes, |bytes| bytes as usize)
+    }
+
     pub fn settings(&self) -> Settings {
         let defaults = Settings::default();
         Settings {

@@ -10,8 +10,9 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use apogee_broker::{
     remoting::Advertised,
-    transport::{Certificate, Listener, Protocol},
+    transport::{Budget, Certificate, Listener, Protocol},
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 
 #[derive(Debug, clap::Args)]
@@ -65,10 +66,18 @@ fn advertised(text: &str) -> Result<Advertised> {
     Ok(Advertised { host, ip, port })
 }
 
+/// Each connection takes a file, and most shells and containers allow 1,024 until asked for more.
+pub fn allow_many_connections() {
+    let limit = getrlimit(Resource::Nofile);
+    // Where this is refused the old limit stands, and a port says so when it meets that.
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
+}
+
 pub async fn listen(
     address: SocketAddr,
     protocol: Protocol,
     certificate: Arc<Certificate>,
+    budget: Arc<Budget>,
 ) -> Result<Listener> {
     let flag = match protocol {
         Protocol::Grpc => "--grpc",
@@ -83,5 +92,5 @@ pub async fn listen(
         };
         anyhow!("cannot listen on {address}: {cause}; {remedy} with {flag}")
     })?;
-    Ok(Listener::new(socket, protocol, certificate))
+    Ok(Listener::new(socket, protocol, certificate, budget))
 }

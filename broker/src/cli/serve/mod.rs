@@ -18,7 +18,7 @@ use apogee_broker::{
     node::{Gates, Node},
     remoting,
     replica::{self, Replica},
-    transport::Protocol,
+    transport::{Budget, Protocol},
 };
 use apogee_storage::FileDisk;
 
@@ -94,7 +94,15 @@ impl Args {
         };
         let set = self.set.config(grpc, self.storage.options().flush)?;
         let certificate = self.security.certificate()?;
-        let listen = |address, protocol| listeners::listen(address, protocol, certificate.clone());
+        listeners::allow_many_connections();
+        let memory_bytes = self.limits.memory_bytes();
+        let budget = Budget::new(memory_bytes);
+        let listen = |address, protocol| {
+            // The broker can be watched even when clients have taken every connection.
+            let is_apart = matches!(protocol, Protocol::Http);
+            let budget = if is_apart { Budget::new(memory_bytes) } else { budget.clone() };
+            listeners::listen(address, protocol, certificate.clone(), budget)
+        };
         let listener = listen(grpc, Protocol::Grpc).await?;
         let classic = match self.listeners.remoting.0 {
             Some(address) => Some(listen(address, Protocol::Remoting).await?),
@@ -157,7 +165,8 @@ impl Args {
         if let Some(file) = &self.config {
             tracing::info!(?file, "read the configuration");
         }
-        tracing::info!(%address, data = ?self.storage.data, flush = ?self.storage.flush, "serving");
+        let memory = bytesize::ByteSize(memory_bytes as u64);
+        tracing::info!(%address, %memory, data = ?self.storage.data, flush = ?self.storage.flush, "serving");
         // The broker serves whether or not anyone reads its output.
         writeln!(std::io::stdout(), "{ready}").ok();
 
@@ -169,7 +178,7 @@ impl Args {
         gates.stop().await;
         let served = match served {
             Some(served) => served,
-            None => tokio::time::timeout(STOP_GRACE, server).await.unwrap_or(Ok(Ok(()))),
+            None => tokio::time::timeout(STOP_GRACE, server).await.unwrap_or(Ok(())),
         };
         if let Some(classic) = classic {
             // Clients that have not taken their answers by now go without.
@@ -177,6 +186,6 @@ impl Args {
         }
         gates.close().await?;
         tracing::info!("stopped");
-        Ok(served??)
+        Ok(served?)
     }
 }

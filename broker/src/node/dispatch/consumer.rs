@@ -75,6 +75,7 @@ impl Consumer {
     pub(in crate::node) async fn load(&self, offer: Offer) -> Result<Vec<v1::Delivery>> {
         let Offer { grants, mut room, freshness } = offer;
         let (log, topic) = (&self.dispatch.log, self.dispatch.topic);
+        let load = log.begin_load(room).await;
         let starts = grants.iter().map(|grant| (grant.queue, grant.portions[0].offsets.start));
         let recent = log.is_recent(topic, &Filter::default(), starts);
         let leases: Vec<_> = grants.iter().map(|grant| grant.lease).collect();
@@ -111,6 +112,7 @@ impl Consumer {
                 holds.then(|| self.dispatch.propose(state, Vec::new(), now)).transpose()?,
             ))
         })?;
+        load.keep_for(deliveries.iter_mut().flat_map(|delivery| &mut delivery.runs));
         if let Some(holds) = holds {
             log.accepted(holds).await?;
             self.dispatch.with(|dispatcher, now| {

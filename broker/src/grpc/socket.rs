@@ -1,4 +1,5 @@
-//! Lets the answers that one sync confirms leave in one write.
+//! A connection as HTTP/2 sees it. It is read only as fast as its account allows, and the answers
+//! that one sync confirms leave in one write.
 //!
 //! Each call is a task, and the runtime runs a connection's task right after whichever woke it. So
 //! a crowd of small answers would cost a write each, on both sides. Here a small write that closely
@@ -7,31 +8,32 @@
 use std::{
     io::{self, IoSlice},
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tonic::transport::server::Connected;
+
+use crate::transport::Stream;
 
 /// Shorter than any round trip with a sync in it.
 const CLOSELY: Duration = Duration::from_micros(50);
 const SMALL_BYTES: usize = 1 << 10;
 
 #[derive(Debug)]
-pub struct Gathering<T> {
-    io: T,
+pub struct Socket {
+    io: Stream,
     /// `None` once the next write has waited its turn.
     last_write: Option<Instant>,
 }
 
-impl<T> Gathering<T> {
-    pub fn new(io: T) -> Self {
+impl Socket {
+    pub fn new(io: Stream) -> Self {
         Self { io, last_write: None }
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Gathering<T> {
+impl AsyncWrite for Socket {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -68,20 +70,16 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Gathering<T> {
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Gathering<T> {
+impl AsyncRead for Socket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_read(context, buffer)
-    }
-}
-
-impl<T: Connected> Connected for Gathering<T> {
-    type ConnectInfo = T::ConnectInfo;
-
-    fn connect_info(&self) -> T::ConnectInfo {
-        self.io.connect_info()
+        ready!(self.io.account().poll_readable(context));
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.io).poll_read(context, buffer))?;
+        self.io.account().note_read(buffer.filled().len() - before);
+        Poll::Ready(Ok(()))
     }
 }
