@@ -35,6 +35,9 @@ fn before_in_key(number: u64) -> Option<u64> {
     (number % 200 >= 10).then(|| number - 10)
 }
 
+/// Whether a reader should get the message with some number.
+pub type Wants = fn(u64) -> bool;
+
 /// What was sent to one topic.
 #[derive(Debug)]
 pub struct Book {
@@ -48,7 +51,7 @@ pub struct Book {
 #[derive(Debug)]
 pub struct Account {
     name: String,
-    wants: fn(u64) -> bool,
+    wants: Wants,
     finished: Mutex<Vec<bool>>,
 }
 
@@ -63,7 +66,7 @@ impl Book {
         *sent - count..*sent
     }
 
-    pub fn account(&self, reader: &str, wants: fn(u64) -> bool) -> Arc<Account> {
+    pub fn account(&self, reader: &str, wants: Wants) -> Arc<Account> {
         let name = format!("{reader} on {}", self.topic);
         let account = Arc::new(Account { name, wants, finished: Mutex::default() });
         self.accounts.lock().push(account.clone());

@@ -11,8 +11,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{harness::Broker, wire::*};
 
-/// The first is the warm-up. The last is judged against the second.
+/// The last is judged against the first that begins after the warm-up.
 const WINDOWS: usize = 6;
+/// Until then the broker's caches, and what it remembers for a time, are still filling.
+const WARM_UP_SECONDS: u64 = 150;
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 const PROBES_A_SAMPLE: u32 = 10;
 const MIB: f64 = (1 << 20) as f64;
@@ -110,7 +112,7 @@ impl Gauges {
             allowance,
         };
         let rows = [
-            row("Heap, MiB", &self.heap_mib, 0.5, 1.1, 2.0),
+            row("Heap, MiB", &self.heap_mib, 0.5, 1.05, 2.0),
             row("Open files and sockets", &self.descriptors, 0.5, 1.0, 3.0),
             row("Threads", &self.threads, 0.5, 1.0, 3.0),
             row("Mappings", &self.mappings, 0.5, 1.1, 10.0),
@@ -127,11 +129,12 @@ impl Gauges {
             write!(table, " {} |", length.as_secs() * window as u64 / WINDOWS as u64).unwrap();
         }
         writeln!(table, " Limit |\n|---|{}", "--:|".repeat(WINDOWS + 1)).unwrap();
+        let warm = (WARM_UP_SECONDS * WINDOWS as u64).div_ceil(length.as_secs().max(1)) as usize;
         let mut risen = Vec::new();
         for Row { name, series, quantile, factor, allowance } in rows {
             let values: [_; WINDOWS] =
                 std::array::from_fn(|window| series.quantile(window, length, quantile));
-            let limit = values[1] * factor + allowance;
+            let limit = values[warm.min(WINDOWS - 2)] * factor + allowance;
             let cells = values.map(|value| format!("{value:.1}")).join(" | ");
             writeln!(table, "| {name} | {cells} | {limit:.1} |").unwrap();
             // A window without a sample is no number, and is not level either.

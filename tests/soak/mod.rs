@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 use self::{books::Book, gauges::Gauges};
 use crate::harness::{Broker, DEADLINE, in_time, setting};
 
-/// The broker remembers some things for a minute, so a shorter run is all warm-up.
+/// A shorter run is mostly warm-up.
 const JUDGED_FROM: Duration = Duration::from_secs(300);
 
 struct Soak {
@@ -70,9 +70,8 @@ impl Soak {
         }
     }
 
-    /// Stops sending, and waits until every reader has all of its messages.
+    /// Waits until the senders have ended, and every reader has all of its messages.
     async fn settle(&mut self) {
-        self.ending.cancel();
         in_time("the senders end", std::mem::take(&mut self.senders).join_all()).await;
         let started = Instant::now();
         while let Some(debt) = self.books.iter().find_map(|book| book.first_debt()) {
@@ -86,7 +85,8 @@ impl Soak {
 async fn under_every_feature_at_once_nothing_is_lost_and_no_cost_grows() {
     let length = Duration::from_secs(setting("SOAK_SECONDS", 4));
     let mut soak = Soak {
-        broker: Broker::start_with(&["--retention=1s", "--check-interval=1s"]).into(),
+        broker: Broker::start_with(&["--retention=1s", "--check-interval=1s", "--log-level=warn"])
+            .into(),
         books: Vec::new(),
         ending: CancellationToken::new(),
         senders: JoinSet::new(),
@@ -103,15 +103,17 @@ async fn under_every_feature_at_once_nothing_is_lost_and_no_cost_grows() {
     let gauges = tokio::task::spawn_blocking(move || Gauges::watch(broker, ending));
 
     soak.run_for(length).await;
+    soak.ending.cancel();
+    let gauges = gauges.await.unwrap();
+    let (table, risen) = gauges.judge(length);
+    println!("{table}");
     soak.settle().await;
     read_archive(soak.broker.client().await).await;
     assert_eq!(archive.first_debt(), None);
 
-    let gauges = gauges.await.unwrap();
-    let (table, risen) = gauges.judge(length);
     let totals = soak.books.iter().chain([&archive]).map(|book| book.totals());
     let (sent, finished) = totals.fold((0, 0), |sum, own| (sum.0 + own.0, sum.1 + own.1));
-    println!("{table}\n{sent} messages were confirmed, and finished {finished} times in all.");
+    println!("{sent} messages were confirmed, and finished {finished} times in all.");
     let metrics = soak.broker.get("/metrics").is(200, "apogee_cleaner_failures_total 0").body;
     metrics
         .lines()

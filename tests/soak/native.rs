@@ -9,7 +9,7 @@ use apogee_client::{Check, Client, Delivery, Filter, Message, Order, SubscribeBu
 
 use super::{
     Soak,
-    books::{Account, Book, body, number_of, order_key},
+    books::{Account, Book, Wants, body, number_of, order_key},
 };
 use crate::wire::{self, TopicSettings, now_ms};
 
@@ -75,7 +75,7 @@ async fn shared_and_filtered(soak: &mut Soak) {
     let slow = client.subscribe(WORK, CREW).prefetch(2);
     consume(soak, slow, Duration::from_millis(500), move |it| _ = crew.finish(it.body())).await;
 
-    let filters: [(_, _, fn(u64) -> bool); 3] = [
+    let filters: [(_, _, Wants); 3] = [
         ("by-tag", Filter::tags("kind.0 || kind.1"), |number| number % 16 < 2),
         ("by-pattern", Filter::tag_pattern("*.5"), |number| number % 16 == 5),
         ("by-sql", Filter::sql("amount >= 90"), |number| number % 100 >= 90),
@@ -153,16 +153,22 @@ async fn timers(soak: &mut Soak) {
 /// A third are rolled back, and some of each kind are left to the checker.
 async fn transactions(soak: &mut Soak) {
     let (book, client) = (soak.book("deals"), soak.broker.client().await);
-    let commits = |number| number % 3 != 0;
+    let commits = |number: u64| !number.is_multiple_of(3);
     tally(soak, client.subscribe(book.topic, "closer"), book.account("closer", commits)).await;
     let verdict = move |number| if commits(number) { Verdict::Commit } else { Verdict::Rollback };
     let checker = move |check: Check| async move { verdict(number_of(check.body())) };
     let producer = client.transactions("dealers", checker).await.unwrap();
     let producer = producer.check_after(Duration::from_secs(1));
+    // The checker outlives the sends, to settle the last of them.
+    let checking = producer.clone();
+    soak.readers.spawn(async move {
+        let _checking = checking;
+        std::future::pending().await
+    });
     soak.repeat(Duration::from_millis(250), move || {
         let (producer, topic) = (producer.clone(), book.topic);
         let number = book.take_numbers(1).start;
-        let local = if number % 5 == 0 { Verdict::Unknown } else { verdict(number) };
+        let local = if number.is_multiple_of(5) { Verdict::Unknown } else { verdict(number) };
         async move { _ = producer.send(topic, body(number), async |_| local).await.unwrap() }
     });
 }
@@ -171,17 +177,21 @@ async fn transactions(soak: &mut Soak) {
 async fn retries(soak: &mut Soak) {
     let (book, client) = (soak.book("jobs"), soak.broker.client().await);
     soak.broker.api().add_group("workers", ATTEMPTS, &[300]).await;
-    let is_poison = |number| number % 25 == 0;
-    let done = book.account("workers", |number| number % 25 != 0);
+    let is_poison = |number: u64| number.is_multiple_of(25);
+    let done = book.account("workers", |number| !number.is_multiple_of(25));
     let mut jobs = client.subscribe(book.topic, "workers").await.unwrap();
     soak.readers.spawn(async move {
         loop {
             let job = jobs.next().await.unwrap().unwrap();
             let number = number_of(job.body());
-            if is_poison(number) || number % 7 == 0 && job.attempt() == 1 {
+            if is_poison(number) || number.is_multiple_of(7) && job.attempt() == 1 {
                 job.nack().await.unwrap();
             } else {
-                assert_eq!(job.attempt(), if number % 7 == 0 { 2 } else { 1 }, "job {number}");
+                assert_eq!(
+                    job.attempt(),
+                    if number.is_multiple_of(7) { 2 } else { 1 },
+                    "job {number}"
+                );
                 done.finish(job.body());
                 job.ack().await.unwrap();
             }
