@@ -54,7 +54,7 @@ async fn read_all(broker: &Broker, group: &str) {
 #[tokio::test]
 async fn consumers_that_never_read_are_cut_off_and_one_that_reads_gets_everything() {
     let small = with_cold_backlog().await;
-    let (broker, count) = (&*small.broker, crowd(6 * MIB));
+    let (broker, count) = (&*small.broker, crowd(24 * MIB));
     let follow = async |_| {
         let request = ReadRequest { topic: TOPIC.into(), ..Default::default() };
         BrokerClient::new(narrow(broker)).read(request).await.unwrap()
