@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -33,6 +34,8 @@ from comparison.process import isolate_network, output_of
 from comparison.results import Results, Run
 from comparison.turn import Turn, fail
 
+# A part with a program of its own, and no peers.
+WIDE = "wide"
 CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 
 
@@ -77,7 +80,7 @@ def parse_options() -> Options:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apogee-benches"
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
-    option("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; all by default")
+    option("parts", nargs="*", metavar="PART", help=f"{', '.join([*PARTS, WIDE])}; all by default")
     option("--brokers", type=names, metavar="A,B", help="run only these")
     option("--workloads", type=names, metavar="A,B", help="run only these")
     also = "add to the headline a broker that COMMAND starts and loads; see comparison/outside.py"
@@ -103,9 +106,10 @@ def parse_options() -> Options:
         for name in set(given or ()).difference(known):
             parser.error(f"no {name!r}; choose from {', '.join(known)}")
 
-    check(options.parts, PARTS)
-    options.parts = options.parts or list(PARTS)
-    parts = [PARTS[name] for name in options.parts]
+    check(options.parts, [*PARTS, WIDE])
+    is_narrowed = options.brokers or options.workloads or options.json
+    options.parts = options.parts or [*PARTS, *([] if is_narrowed else [WIDE])]
+    parts = [PARTS[name] for name in options.parts if name != WIDE]
     check(options.brokers, [*(name for it in parts for name in it.brokers), *dict(options.also)])
     check(options.workloads, (name for part in parts for name in part.workloads))
     if options.rounds is not None and options.rounds < 1 or not options.scale > 0:
@@ -161,6 +165,12 @@ def run(errand: Errand, options: Options, data: Path) -> None:
         page.redraw()
 
 
+def wide_command(options: Options, binary: Path, data: Path) -> list[str]:
+    flags = [f"--apogee={binary}", f"--data={data}", f"--scale={options.scale}"]
+    flags += ["--publish"] if options.publish else []
+    return [sys.executable, str(Path(__file__).with_name("wide.py")), *flags]
+
+
 def level_network() -> None:
     """Gives every broker Reno, which Apogee asks for on loopback. BBR's pacing would slow peers."""
     try:
@@ -193,15 +203,17 @@ def main() -> int:
         folder.mkdir(parents=True, exist_ok=True)
     binary = cache(lambda: options.apogee.resolve() if options.apogee else install.apogee())
     # Installing comes first, so that no compiler runs between two measurements.
-    errands = [prepare(name, options, binary) for name in options.parts]
+    errands = [prepare(name, options, binary) for name in options.parts if name != WIDE]
+    wide = wide_command(options, binary(), data) if WIDE in options.parts else None
     level_network()
     for errand in errands:
         if errand.names and errand.workloads:
             run(errand, options, data)
+    wide_failed = wide is not None and subprocess.call(wide) != 0
     failures = [(errand.name, it) for errand in errands for it in errand.results.failures]
     for part, it in failures:
         print(f"FAILED in {part}: {it.broker} {it.workload}: {it.cause}", file=sys.stderr)
-    return 1 if failures else 0
+    return 1 if failures or wide_failed else 0
 
 
 if __name__ == "__main__":
