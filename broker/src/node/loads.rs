@@ -39,6 +39,10 @@ impl Pool {
         self.waiting.load(SeqCst) > 0
     }
 
+    pub fn is_half_free(&self) -> bool {
+        self.free.available_permits() > self.limit_bytes / 2
+    }
+
     /// Whoever asks for more than the whole pool has it to itself.
     fn permits(&self, bytes: usize) -> u32 {
         bytes.min(self.limit_bytes) as u32

@@ -193,6 +193,10 @@ impl Pulls {
         }
     }
 
+    fn has_room_for_page(&self, pages_coming: usize) -> bool {
+        self.pages.len() + pages_coming < self.pages_max && self.account.may_read_ahead()
+    }
+
     /// Answers or holds pulls, until one needs a read. Pass the result of that to [`Self::finish`].
     pub fn advance(&mut self, out: &mut Vec<u8>) -> Option<impl Future<Output = Read> + use<>> {
         while self.can_advance(out) {
@@ -222,7 +226,7 @@ impl Pulls {
                 self.hand_out(&pull, state, page, out);
                 continue;
             }
-            let (messages_max, bytes_max) = match self.pages.len() + self.reads < self.pages_max {
+            let (messages_max, bytes_max) = match self.has_room_for_page(self.reads) {
                 true => (pull.messages_max.max(PAGE_MESSAGES), pull.bytes_max.max(PAGE_BYTES)),
                 false => (pull.messages_max, pull.bytes_max),
             };
@@ -385,7 +389,7 @@ impl Pulls {
         let next_offset = page.runs.front().map_or(page.next_offset, |run| run.offset);
         let code = if count == 0 { outcome::PULL_AGAIN } else { outcome::SUCCESS };
         self.answer(pull, code, next_offset, state.bounds, out);
-        if !page.runs.is_empty() && self.pages.len() < self.pages_max {
+        if !page.runs.is_empty() && self.has_room_for_page(0) {
             self.time_out_by(page.stale_at);
             self.pages.insert((state.topic, state.queue, next_offset), page);
         }

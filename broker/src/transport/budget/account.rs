@@ -57,9 +57,9 @@ struct Progress {
 }
 
 impl Progress {
-    fn note(&mut self, bytes: usize, is_finished: bool) {
+    fn note(&mut self, bytes: usize, is_finished: bool, owed_bytes: usize) {
         self.bytes += bytes;
-        if is_finished || self.bytes >= PROGRESS_BYTES {
+        if is_finished || self.bytes >= owed_bytes.max(PROGRESS_BYTES) {
             *self = Self::default();
         }
     }
@@ -100,6 +100,11 @@ impl Account {
     /// The right to keep large buffers, which only so many connections have.
     pub fn widen(&self) -> Option<Slot> {
         self.budget.wide[self.protocol as usize].take()
+    }
+
+    /// Whether messages may be kept loaded for requests that are yet to come.
+    pub fn may_read_ahead(&self) -> bool {
+        self.budget.loads.is_half_free()
     }
 
     /// `None` if there are too many calls.
@@ -239,7 +244,9 @@ impl Account {
         let was_held = state.unsent_bytes > SMALL_BYTES;
         state.unsent_bytes -= bytes;
         let left_bytes = state.unsent_bytes;
-        state.outward.note(bytes, left_bytes == 0);
+        // Slow readers that hold all loaded messages would set the pace of every other consumer.
+        let owed_bytes = if self.budget.loads.is_awaited() { left_bytes } else { 0 };
+        state.outward.note(bytes, left_bytes == 0, owed_bytes);
         drop(state);
         let unsent = &self.budget.unsent;
         let before = unsent.used.fetch_sub(bytes, SeqCst);
@@ -284,7 +291,7 @@ impl Reservation {
     pub fn note_arrived(&mut self, bytes: usize, is_whole: bool) {
         if self.is_arriving {
             let mut state = self.account.state.lock();
-            state.inward.note(bytes, is_whole);
+            state.inward.note(bytes, is_whole, 0);
             state.arriving -= usize::from(is_whole);
             self.is_arriving = !is_whole;
         }

@@ -180,6 +180,10 @@ impl Budget {
                 let accounts: Vec<_> = budget.accounts.lock().values().cloned().collect();
                 accounts.iter().filter_map(Weak::upgrade).for_each(|it| it.sweep(is_short));
                 if !is_short {
+                    // Whoever has begun to wait since the look above took this task for its sweeper.
+                    if budget.is_short() {
+                        budget.press();
+                    }
                     return;
                 }
             }

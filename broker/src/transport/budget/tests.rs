@@ -42,6 +42,29 @@ async fn only_a_stalled_reader_is_cut_off_and_only_once_others_wait() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_reader_that_holds_the_loaded_messages_must_take_them_briskly_while_others_wait() {
+    let budget = Budget::new(256 * MIB);
+    let [slow, brisk] = [(); 2].map(|()| budget.open(Protocol::Grpc).unwrap());
+    assert!(slow.may_read_ahead());
+    let _all = budget.loads().take(usize::MAX).await;
+    assert!(!slow.may_read_ahead());
+    [&slow, &brisk].iter().for_each(|account| account.note_unsent(4 * MIB));
+    let read = async {
+        for _ in 0..10 {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            for (account, bytes) in [(&slow, MIB / 4), (&brisk, 3 * MIB)] {
+                account.note_unsent(bytes);
+                account.note_sent(bytes);
+            }
+        }
+    };
+    tokio::select! {
+        _ = budget.loads().take(1) => panic!("there is no room"),
+        () = read => assert!(is_cut_off(&slow) && !is_cut_off(&brisk)),
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_request_that_stops_arriving_gives_way_and_one_that_awaits_the_disk_does_not() {
     let [stalled, whole, waiting] = accounts();
     let (held, mut kept) = (stalled.try_reserve(8 * MIB), whole.try_reserve(8 * MIB).unwrap());
