@@ -285,7 +285,11 @@ impl Outbox {
         request.writes = request.writes.saturating_add(1);
         let (producer, number) = (self.producer.clone(), request.number);
         let sequence = Some(proto::Sequence { producer, number, oldest_unconfirmed });
-        Some((proto::SendRequest { sequence, ..request.wire.clone() }, request.count))
+        // After a failover to an older broker, which would ignore `queues`, a queue that no
+        // topic has makes it refuse the request.
+        let is_understood = self.takes_queues || request.wire.queues.is_empty();
+        let queue = if is_understood { request.wire.queue } else { Some(u32::MAX) };
+        Some((proto::SendRequest { sequence, queue, ..request.wire.clone() }, request.count))
     }
 
     /// The stream led to no leader, so nothing that is unanswered on it was stored.

@@ -113,3 +113,12 @@ fn a_request_is_in_doubt_only_if_some_stream_may_have_stored_it() {
     assert_eq!(outbox.give_up("no leader", Outbox::oldest_has_left).len(), 1);
     assert!(!outbox.is_empty());
 }
+
+#[test]
+fn an_older_broker_is_never_left_to_choose_the_queues_that_a_request_names() {
+    let mut outbox = outbox();
+    push(&mut outbox, "t", Some(0), "a");
+    push(&mut outbox, "t", Some(1), "b");
+    outbox.set_limits(&proto::DescribeResponse::default());
+    assert_eq!(write_all(&mut outbox)[0].queue, Some(u32::MAX));
+}
