@@ -36,11 +36,28 @@ pub(crate) struct Checkpoint {
 
 impl Document for Checkpoint {
     const MAGIC: [u8; 8] = *b"ApogeeCp";
+
+    fn is_coherent(&self) -> bool {
+        let precedes = |one: &Extent, next: &Extent| {
+            (one.segment.sequence, one.end) <= (next.segment.sequence, next.start)
+        };
+        self.tip.is_possible()
+            && self.extents.iter().all(Extent::is_possible)
+            && self.extents.is_sorted_by(precedes)
+    }
 }
 
 impl Checkpoint {
     pub fn name(&self) -> String {
         format!("{:020}{CHECKPOINT}", self.tip.next_index.saturating_sub(1))
+    }
+
+    /// Loads the file `name`, which must hold the checkpoint of that name.
+    pub fn load_named(folder: &Folder, name: &str) -> Result<Checkpoint> {
+        let found = Some(Checkpoint::load(folder, name)?).filter(|found| found.name() == name);
+        found.ok_or_else(|| {
+            folder.damaged(name, 0, "it holds another checkpoint than its name says")
+        })
     }
 
     fn files(&self) -> HashSet<String> {

@@ -10,12 +10,21 @@ use crate::error::Result;
 use crate::folder::Folder;
 use crate::{FORMAT_VERSION, StoreError};
 
-pub(crate) trait Document: Message + Default {
+pub(crate) trait Document: Message + Default + std::fmt::Debug {
     const MAGIC: [u8; 8];
+
+    /// Whether its fields agree with each other as far as their readers rely on that. A checksum
+    /// only shows that a file is as it was written, by whomever.
+    fn is_coherent(&self) -> bool;
+
+    fn parse(message: impl Buf) -> Option<Self> {
+        Self::decode(message).ok().filter(Self::is_coherent)
+    }
 
     /// Makes the file durable. Files that it refers to must be synced already; their names are
     /// synced here, before its own can be.
     fn save(&self, folder: &Folder, name: &str) -> Result<()> {
+        debug_assert!(self.is_coherent(), "{name} would be refused: {self:?}");
         let mut bytes = Vec::with_capacity(self.encoded_len() + FRAMING_BYTES);
         bytes.put_slice(&Self::MAGIC);
         bytes.put_u32_le(FORMAT_VERSION);
@@ -40,7 +49,7 @@ pub(crate) trait Document: Message + Default {
         }
         bytes.advance(Self::MAGIC.len());
         match bytes.get_u32_le() {
-            FORMAT_VERSION => Self::decode(bytes).map_err(|_| file.damaged(0, "it is malformed")),
+            FORMAT_VERSION => Self::parse(bytes).ok_or_else(|| file.damaged(0, "it is malformed")),
             version => Err(StoreError::UnknownVersion { file: folder.path(name), version }),
         }
     }

@@ -57,6 +57,13 @@ impl Run {
     pub fn offsets(&self) -> Range<u64> {
         self.offset..self.offset + u64::from(self.count)
     }
+
+    /// The index may keep values for each message with traits, so each of those takes a byte.
+    pub(crate) fn is_possible(&self) -> bool {
+        let most = if self.traits == 0 { usize::MAX } else { self.bytes.len() };
+        (1..=most).contains(&(self.count as usize))
+            && self.offset.max(self.number.0).checked_add(self.count.into()).is_some()
+    }
 }
 
 /// A run as it was read back, with the time of its entry.

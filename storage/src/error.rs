@@ -7,7 +7,8 @@ use std::sync::Arc;
 use crate::{FORMAT_VERSION, LogIndex, QueueId, TopicId};
 
 const RESTORE: &str = "bring back a backup with `apogee store restore`, or save what is left \
-                       with `apogee store salvage`";
+                       with `apogee store salvage`; but start a node of a replica set on an empty \
+                       folder, and run `apogee cluster replace`";
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
@@ -89,10 +90,11 @@ pub enum StoreError {
     Rejected { file: PathBuf, index: LogIndex, reason: String },
 
     #[error(
-        "{folder} has no sound checkpoint from log index {index} on, and the log before that was \
-         cleaned, so it cannot be replayed; put the checkpoint files back, or {RESTORE}"
+        "{folder} has no sound checkpoint from log index {index} on, among {tried:?}, and the log \
+         before that was cleaned, so it cannot be replayed; \
+         put the checkpoint files back, or {RESTORE}"
     )]
-    NoCheckpoint { folder: PathBuf, index: LogIndex },
+    NoCheckpoint { folder: PathBuf, index: LogIndex, tried: Vec<String> },
 
     #[error("the log takes no more writes until a restart, because one failed: {first}")]
     Stopped { first: Box<StoreError> },

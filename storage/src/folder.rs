@@ -162,7 +162,10 @@ impl File {
         action: &'static str,
         operation: impl FnOnce(&dyn DiskFile) -> io::Result<T>,
     ) -> Result<T> {
-        operation(&*self.inner).map_err(|cause| self.folder.explain(action, &self.name, 0, cause))
+        operation(&*self.inner).map_err(|cause| match cause.kind() {
+            io::ErrorKind::UnexpectedEof => self.shortened(),
+            _ => self.folder.explain(action, &self.name, 0, cause),
+        })
     }
 
     /// Runs an operation that writes or reserves `bytes`, and again if the ballast can make way.
@@ -201,5 +204,9 @@ impl File {
 
     pub fn damaged(&self, position: u64, problem: &'static str) -> StoreError {
         self.folder.damaged(&self.name, position, problem)
+    }
+
+    pub fn shortened(&self) -> StoreError {
+        self.damaged(self.inner.length().unwrap_or(0), "it ends too early")
     }
 }

@@ -36,6 +36,8 @@ use crate::{
     Describe, Disk, Entry, Flushed, Flusher, LogId, Options, Store, StoreError, Writer, snapshot,
 };
 
+const MISPLACED: &str = "its header names another first entry than it has";
+
 /// Receives the past when a store is opened. An error stops the opening.
 pub trait Replay {
     /// Gives the state of a checkpoint: at most once, before any entry.
@@ -147,10 +149,10 @@ pub(crate) fn load_checkpoint(
     notices: &mut Vec<String>,
 ) -> Result<Checkpoint> {
     let (cluster, purged) = (manifest.chain().cluster.to_le_bytes(), manifest.purged());
-    for name in names.iter().rev().filter(|name| is_kind(name, CHECKPOINT)) {
-        let problem = match Checkpoint::load(folder, name) {
+    let names: Vec<_> = names.iter().filter(|name| is_kind(name, CHECKPOINT)).cloned().collect();
+    for name in names.iter().rev() {
+        let problem = match Checkpoint::load_named(folder, name) {
             Ok(found) if found.cluster != cluster => "it belongs to another store",
-            Ok(found) if found.name() != *name => "it holds another checkpoint than its name says",
             Ok(found) if found.tip.next_index < purged.next_index => "the log after it was cleaned",
             Ok(found) => {
                 if !found.extents.iter().all(|extent| manifest.accounts_for(extent)) {
@@ -166,7 +168,7 @@ pub(crate) fn load_checkpoint(
     }
     match purged.last() {
         Some(LogId { index, .. }) => {
-            Err(StoreError::NoCheckpoint { folder: folder.disk.path().into(), index })
+            Err(StoreError::NoCheckpoint { folder: folder.disk.path().into(), index, tried: names })
         }
         None => Ok(Checkpoint::default()),
     }
@@ -203,6 +205,9 @@ impl Recovery<'_> {
     }
 
     fn apply(&mut self, segment: &Segment, entry: &Entry, place: Place) -> Result<()> {
+        if entry.id.index.0 < segment.first_index {
+            return Err(segment.file.damaged(0, MISPLACED));
+        }
         self.tip = self.tip.after(entry).map_err(|why| segment.file.damaged(place.start, why))?;
         if let Some(unpublished) = &mut self.unpublished {
             unpublished.push(entry.clone(), place);
@@ -242,6 +247,9 @@ impl Recovery<'_> {
             Some(listing) => {
                 remains.highest_mark = listing.end_index;
                 let segment = Segment::open(self.folder, listing.id, listing.length_bytes)?;
+                if segment.first_index != listing.first_index {
+                    return Err(segment.file.damaged(0, MISPLACED));
+                }
                 segment.file.sync()?;
                 Some(segment)
             }

@@ -14,10 +14,11 @@ use crate::checkpoint::Checkpoint;
 use crate::document::Document;
 use crate::error::Result;
 use crate::folder::{
-    CHECKPOINT, Folder, MANIFEST, SALVAGING, is_harmless, is_kind, is_ours, is_unfinished,
+    CHECKPOINT, Folder, MANIFEST, SALVAGING, SEGMENT, is_harmless, is_kind, is_ours, is_unfinished,
 };
 use crate::index::rows_within;
 use crate::log::manifest::Manifest;
+use crate::log::segment::Segment;
 use crate::log::{Tip, frame};
 use crate::recovery::open_folder;
 use crate::space::BALLAST;
@@ -51,7 +52,7 @@ pub struct Salvaged {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LostStretch {
     pub file: String,
-    /// `None` if the file is missing.
+    /// `None` if the file is missing, or nothing says what it is.
     pub bytes: Option<Range<u64>>,
     /// The time of the last entry before it.
     pub after: Timestamp,
@@ -69,13 +70,18 @@ pub fn salvage(
     let names = from.list()?;
     super::check_is_store(&from, &names)?;
     let found = survey::found_pieces(&from, &names);
+    let mut nameless = Vec::new();
     let (pieces, cluster) = match Manifest::load(&from, MANIFEST) {
         Ok(manifest) => {
             let found = if manifest.seat.is_none() { found } else { Vec::new() };
             with_unlisted(survey::listed_pieces(&from, &manifest)?, manifest.chain().cluster, found)
         }
         Err(error @ StoreError::UnknownVersion { .. }) => return Err(error),
-        Err(_) => with_unlisted(Vec::new(), found.last().map_or(0, |last| last.1), found),
+        Err(_) => {
+            let segments = names.iter().filter(|name| is_kind(name, SEGMENT));
+            nameless.extend(segments.filter(|name| survey::identify(&from, name).is_none()));
+            with_unlisted(Vec::new(), found.last().map_or(0, |last| last.1), found)
+        }
     };
     let checkpoints = names.iter().rev().filter(|name| is_kind(name, CHECKPOINT));
     let base = checkpoints
@@ -97,9 +103,18 @@ pub fn salvage(
         salvager,
         progress,
     };
-    for piece in pieces {
-        copier.copy_segment(&from, &names, piece)?;
+    let mut nameless = nameless.into_iter().peekable();
+    for (at, &piece) in pieces.iter().enumerate() {
+        while let Some(name) = nameless.next_if(|name| **name < piece.id.name()) {
+            copier.lose(name, None);
+        }
+        // Without its listing, only the next segment tells where one was cut.
+        let next = pieces.get(at + 1).filter(|_| piece.listing.is_none() && !piece.id.is_cleaned());
+        let next = next.and_then(|next| Segment::open(&from, next.id, 0).ok());
+        let end_index = next.map_or(u64::MAX, |next| next.first_index);
+        copier.copy_segment(&from, &names, piece, end_index)?;
     }
+    nameless.for_each(|name| copier.lose(name, None));
     let salvaged = copier.finish()?;
     to.remove(SALVAGING)?;
     to.sync_names()?;
@@ -166,7 +181,13 @@ struct Copier<'a> {
 }
 
 impl Copier<'_> {
-    fn copy_segment(&mut self, from: &Folder, names: &[String], piece: Piece) -> Result<()> {
+    fn copy_segment(
+        &mut self,
+        from: &Folder,
+        names: &[String],
+        piece: Piece,
+        end_index: u64,
+    ) -> Result<()> {
         let file = piece.id.name();
         let mut survey = match Survey::new(from, piece.id, piece.end) {
             Err(StoreError::Missing { .. }) => {
@@ -178,6 +199,9 @@ impl Copier<'_> {
         let file_bytes = survey.file.length()?;
         while let Some(seen) = survey.next()? {
             match seen {
+                Seen::Entry(entry) | Seen::Remnant(entry, _) if entry.id.index.0 >= end_index => {
+                    break;
+                }
                 Seen::Entry(entry) => self.copy(entry)?,
                 Seen::Remnant(entry, bytes) => {
                     self.lose(&file, Some(bytes));
@@ -195,9 +219,12 @@ impl Copier<'_> {
                 }
             }
         }
-        if let Some(end) = piece.end.filter(|&end| end > file_bytes) {
-            self.lose(&file, Some(file_bytes..end));
+        let listing = piece.listing.unwrap_or_default();
+        if listing.length_bytes > file_bytes {
+            self.lose(&file, Some(file_bytes..listing.length_bytes));
         }
+        // What looked like unused space was not, if the manifest knows of later entries.
+        self.is_after_loss |= piece.end.is_none() && self.next_index < listing.end_index;
         Ok(())
     }
 
@@ -221,8 +248,10 @@ impl Copier<'_> {
         let mut rows: Vec<_> = rows.flatten().collect();
         rows.sort_unstable_by_key(|(_, row)| row.position);
         rows.dedup_by_key(|(_, row)| row.position);
+        let file_bytes = survey.file.length()?;
         for ((topic, queue), row) in rows {
-            let bytes = survey.bytes(row.position..row.position + u64::from(row.body_bytes));
+            let end = row.position + u64::from(row.body_bytes);
+            let bytes = survey.bytes(row.position..end.min(file_bytes).max(row.position));
             let run = Run::new(QueueId(queue), row.count, row.traits, bytes);
             if run.crc == row.crc {
                 let runs =

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::folder::{File, Folder, INDEX, SEGMENT, is_kind};
 use crate::index::Extent;
 use crate::log::frame::{ALIGNMENT_BYTES, HEADER_BYTES, Header};
-use crate::log::manifest::Manifest;
+use crate::log::manifest::{Listing, Manifest};
 use crate::log::segment::{FRAMES_START, Segment, SegmentId};
 use crate::{Entry, StoreError};
 
@@ -65,7 +65,8 @@ impl Survey {
             if header.is_marker() {
                 continue;
             }
-            let (frame, bytes) = (self.bytes(start..self.position), start..self.position);
+            let bytes = start..self.position;
+            let frame = self.bytes(start..self.position.min(self.end + STEP_BYTES));
             return Ok(Some(match header.decode_remnant(&frame) {
                 Some((entry, true)) => Seen::Entry(entry),
                 Some((entry, false)) => Seen::Remnant(entry, bytes),
@@ -134,33 +135,45 @@ impl Survey {
 pub(super) struct Piece {
     pub id: SegmentId,
     pub end: Option<u64>,
+    pub listing: Option<Listing>,
 }
 
 /// The listed segments, and then those that continue them, unless a replica may have cut those.
 pub(super) fn listed_pieces(folder: &Folder, manifest: &Manifest) -> Result<Vec<Piece>> {
     let listed = manifest.segments.iter();
-    let mut pieces: Vec<_> =
-        listed.map(|it| Piece { id: it.id, end: it.sealed.then_some(it.length_bytes) }).collect();
+    let mut pieces: Vec<_> = listed
+        .map(|it| Piece {
+            id: it.id,
+            end: it.sealed.then_some(it.length_bytes),
+            listing: Some(*it),
+        })
+        .collect();
     let mut chain = manifest.chain();
     while manifest.seat.is_none()
         && let Some(Segment { id, .. }) = Segment::open_next(folder, chain)?
     {
-        pieces.push(Piece { id, end: None });
+        pieces.push(Piece { id, end: None, listing: None });
         chain.previous = id;
     }
     Ok(pieces)
+}
+
+/// The id and the cluster id of a segment whose header is sound and goes with its name.
+pub(super) fn identify(folder: &Folder, name: &str) -> Option<(SegmentId, u128)> {
+    Segment::identify(folder, name).ok().filter(|(id, _)| id.name() == name)
 }
 
 /// Every segment that can tell who it is, oldest first and in its latest generation, each with its
 /// cluster id.
 pub(super) fn found_pieces(folder: &Folder, names: &[String]) -> Vec<(Piece, u128)> {
     let segments = names.iter().filter(|name| is_kind(name, SEGMENT));
-    let identify =
-        |name: &String| Segment::identify(folder, name).ok().filter(|it| it.0.name() == *name);
-    let mut found: Vec<_> = segments.filter_map(identify).collect();
+    let mut found: Vec<_> = segments.filter_map(|name| identify(folder, name)).collect();
     found.sort_by_key(|(id, _)| (id.sequence, std::cmp::Reverse(id.generation)));
     found.dedup_by_key(|(id, _)| id.sequence);
-    found.into_iter().map(|(id, cluster)| (Piece { id, end: None }, cluster)).collect()
+    found
+        .into_iter()
+        .map(|(id, cluster)| (Piece { id, end: None, listing: None }, cluster))
+        .collect()
 }
 
 /// What the index files of a segment cover, by their names alone. `names` are in order.

@@ -1,5 +1,6 @@
 //! Checks every byte of a store, and then replays it as a start would.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::survey::{self, Piece, Seen, Survey};
@@ -8,9 +9,10 @@ use crate::document::Document;
 use crate::error::Result;
 use crate::folder::{CHECKPOINT, Folder, MANIFEST, is_kind};
 use crate::index::check_index_file;
-use crate::log::manifest::{Listing, Manifest};
+use crate::log::manifest::Manifest;
 use crate::log::segment::Segment;
 use crate::recovery::load_checkpoint;
+use crate::snapshot::{BACKUP, checkpoint_of_backup};
 use crate::{Disk, Entry, Replay, StoreError};
 
 #[derive(Debug, Default)]
@@ -62,14 +64,15 @@ pub fn verify(
         progress,
     };
     let manifest = verifier.note(MANIFEST, false, Manifest::load(&folder, MANIFEST))?;
-    for name in names.iter().filter(|name| is_kind(name, CHECKPOINT)) {
-        verifier.note(name, true, Checkpoint::load(&folder, name))?;
+    let needed = verifier.note(BACKUP, false, checkpoint_of_backup(&folder, &names))?.flatten();
+    let checkpoints = names.iter().filter(|name| is_kind(name, CHECKPOINT));
+    for name in BTreeSet::from_iter(checkpoints.chain(&needed)) {
+        verifier.note(
+            name,
+            needed.as_ref() != Some(name),
+            Checkpoint::load_named(&folder, name),
+        )?;
     }
-    verifier.note(
-        crate::snapshot::BACKUP,
-        false,
-        crate::snapshot::check_backup(&folder, &names),
-    )?;
     let pieces = match &manifest {
         Some(manifest) => {
             verifier.restore(load_checkpoint(&folder, &names, manifest, &mut Vec::new()))?;
@@ -77,9 +80,8 @@ pub fn verify(
         }
         None => survey::found_pieces(&folder, &names).into_iter().map(|it| it.0).collect(),
     };
-    let listings = manifest.as_ref().map_or(&[][..], |manifest| &manifest.segments);
-    for (at, &piece) in pieces.iter().enumerate() {
-        verifier.check_segment(piece, listings.get(at), manifest.is_some())?;
+    for piece in pieces {
+        verifier.check_segment(piece, manifest.is_some())?;
         for extent in survey::indexed_extents(&names, piece.id) {
             let checked = folder.open(&extent.name()).and_then(|it| check_index_file(&it, extent));
             verifier.note(&extent.name(), true, checked)?;
@@ -133,13 +135,8 @@ impl Verifier<'_> {
         Ok(())
     }
 
-    fn check_segment(
-        &mut self,
-        piece: Piece,
-        listing: Option<&Listing>,
-        is_known: bool,
-    ) -> Result<()> {
-        let name = piece.id.name();
+    fn check_segment(&mut self, piece: Piece, is_known: bool) -> Result<()> {
+        let (name, listing) = (piece.id.name(), piece.listing);
         let least_bytes = listing.map_or(0, |listing| listing.length_bytes);
         self.note(&name, false, Segment::open(&self.folder, piece.id, least_bytes))?;
         let mut survey = match Survey::new(&self.folder, piece.id, piece.end) {

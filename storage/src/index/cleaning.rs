@@ -96,7 +96,7 @@ impl Index {
         self.noting_damage(|| {
             for line in file.directory.iter_from(0) {
                 let line = line?;
-                let part = file.part(line.with_rows_max(rows_max), Need::Rows)?;
+                let part = file.first_rows(line, rows_max)?;
                 let (rows, runs) = (part.view().rows, u64::from(line.rows));
                 let bytes: u64 = rows.iter().map(|row| u64::from(row.body_bytes)).sum();
                 visit(WeighedPart {
@@ -134,8 +134,8 @@ impl Index {
     ) -> Result<Vec<Range<u64>>> {
         let file = &sheet.file;
         self.noting_damage(|| {
-            let starts = file.landmarks.iter_from(0).map(|landmark| Ok(landmark?.position));
-            let starts: Vec<u64> = starts.chain([Ok(sheet.extent.end)]).collect::<Result<_>>()?;
+            let mut starts = file.landmark_positions()?;
+            starts.push(sheet.extent.end);
             let mut is_wanted = vec![false; starts.len()];
             for line in file.directory.iter_from(0) {
                 let line = line?;

@@ -17,9 +17,10 @@ use super::memory::MemoryChunk;
 use super::pages::{PageWriter, Pages, Residency, with_table_bytes};
 use super::part::{Need, Part, Row, Seek, Stretch, Tag};
 use super::{Extent, Filed, Landmark, QueueKey};
-use crate::FORMAT_VERSION;
 use crate::error::Result;
 use crate::folder::{File, Folder};
+use crate::log::FILE_BYTES_END;
+use crate::{FORMAT_VERSION, StoreError};
 
 const MAGIC: [u8; 8] = *b"ApogeeIx";
 const COPY_BYTES: usize = 256 << 10;
@@ -43,17 +44,12 @@ pub(crate) struct Line {
 }
 
 impl Line {
-    /// A line by which only the first rows of its part are read.
-    pub fn with_rows_max(self, rows_max: u32) -> Line {
-        Line { rows: self.rows.min(rows_max), ..self }
-    }
-
     fn queue(&self) -> QueueKey {
         (self.topic, self.queue)
     }
 
     fn range(&self, need: Need) -> Range<usize> {
-        let rows = self.position as usize;
+        let rows = self.position.min(FILE_BYTES_END) as usize;
         let columns = rows + self.rows as usize * size_of::<Row>();
         let counts = columns
             + self.stretches as usize * size_of::<Stretch>()
@@ -165,6 +161,7 @@ impl<T: FromBytes> Table<T> {
 
     /// How many records at the front satisfy `is_before`.
     pub fn partition_point(&self, is_before: impl Fn(&T) -> bool) -> Result<usize> {
+        self.pages.lapse();
         let (mut low, mut high) = (0, self.count);
         while low < high {
             let middle = low.midpoint(high);
@@ -177,6 +174,7 @@ impl<T: FromBytes> Table<T> {
     }
 
     pub fn iter_from(&self, at: usize) -> impl Iterator<Item = Result<T>> {
+        self.pages.lapse();
         (at..).map_while(|at| self.get(at).transpose())
     }
 }
@@ -234,7 +232,8 @@ impl FileChunk {
         let is_sound = footer.crc == footer.checksum()
             && footer.identity == Identity::of(&extent)
             && ends.is_sorted()
-            && with_table_bytes(ends[3].min(position)) == position;
+            && ends.iter().all(|&end| end <= position && end.is_multiple_of(8))
+            && with_table_bytes(ends[3]) == position;
         if !is_sound {
             return Err(file.damaged(position, "its footer is not that of this chunk"));
         }
@@ -276,7 +275,53 @@ impl FileChunk {
     }
 
     pub fn part(&self, line: Line, need: Need) -> Result<FilePart> {
-        Ok(FilePart { line, need, bytes: self.pages.share(line.range(need))? })
+        let part = self.load(line, need)?;
+        let view = part.view();
+        let is_whole = match need {
+            Need::Rows => view
+                .rows
+                .last()
+                .is_some_and(|last| (last.end(), last.time_ms) == (line.end, line.last_time_ms)),
+            Need::Columns => view.stretches.last().is_some_and(|last| last.end == line.end),
+            Need::Counts => true,
+        };
+        if is_whole { Ok(part) } else { Err(self.incoherent(line.position)) }
+    }
+
+    /// The first rows of a part.
+    pub fn first_rows(&self, line: Line, rows_max: u32) -> Result<FilePart> {
+        self.load(Line { rows: line.rows.min(rows_max), ..line }, Need::Rows)
+    }
+
+    /// Checksums show that a part is as it was written. This shows that it is safe to follow.
+    fn load(&self, line: Line, need: Need) -> Result<FilePart> {
+        if line.start < line.end && line.rows > 0 && line.position.is_multiple_of(8) {
+            let part = FilePart { line, need, bytes: self.pages.share(line.range(need))? };
+            if part.view().is_coherent(self.extent.start..self.extent.end) {
+                return Ok(part);
+            }
+        }
+        Err(self.incoherent(line.position))
+    }
+
+    pub fn landmark(&self, at: usize) -> Result<Landmark> {
+        let is_within = |it: &Landmark| (self.extent.start..self.extent.end).contains(&it.position);
+        let landmark = self.landmarks.get(at)?.filter(is_within);
+        landmark.ok_or_else(|| self.incoherent(self.landmarks.start as u64))
+    }
+
+    /// Where each landmark lies in the segment, ascending from the start of the extent.
+    pub fn landmark_positions(&self) -> Result<Vec<u64>> {
+        let positions = (0..self.landmarks.count).map(|at| Ok(self.landmark(at)?.position));
+        let positions: Vec<u64> = positions.collect::<Result<_>>()?;
+        match positions.first() == Some(&self.extent.start) && positions.is_sorted() {
+            true => Ok(positions),
+            false => Err(self.incoherent(self.landmarks.start as u64)),
+        }
+    }
+
+    fn incoherent(&self, position: u64) -> StoreError {
+        self.pages.damaged(position as usize, "it contradicts itself")
     }
 }
 
@@ -332,11 +377,14 @@ pub(super) fn merge(file: &File, extent: &Extent, chunks: &[Arc<FileChunk>]) -> 
     let mut out = PageWriter::new(file);
     let mut directories = Vec::new();
     for chunk in chunks {
+        // Otherwise a page that has gone bad since its check would be given a new checksum.
+        chunk.pages.forget_checks();
         let (shift, parts_end) = (out.position(), chunk.directory.start);
         for start in (0..parts_end).step_by(COPY_BYTES) {
             out.put(chunk.pages.get(start..parts_end.min(start + COPY_BYTES))?)?;
         }
-        let moved = move |line: Line| Line { position: line.position + shift, ..line };
+        let moved =
+            move |line: Line| Line { position: line.position.saturating_add(shift), ..line };
         directories.push(chunk.directory.iter_from(0).map(move |line| line.map(moved)));
     }
     let parts_end = out.position();

@@ -29,8 +29,8 @@ pub(crate) use part::{Need, Row, Seek};
 pub(crate) use query::HeldPart;
 
 use crate::folder::{Folder, INDEX};
-use crate::log::segment::SegmentId;
-use crate::log::{Place, Tip};
+use crate::log::segment::{FRAMES_START, SegmentId};
+use crate::log::{FILE_BYTES_END, Place, Tip};
 use crate::{Entry, Posting, TopicId};
 use file::FileChunk;
 use memory::MemoryChunk;
@@ -54,6 +54,13 @@ pub(crate) struct Extent {
 }
 
 impl Extent {
+    pub fn is_possible(&self) -> bool {
+        FRAMES_START <= self.start
+            && self.start < self.end
+            && self.end < FILE_BYTES_END
+            && self.before.is_possible()
+    }
+
     pub fn name(&self) -> String {
         let Extent { segment, start, end, .. } = self;
         format!("{}{start:010}-{end:010}{INDEX}", segment.index_prefix())

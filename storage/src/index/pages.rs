@@ -2,10 +2,12 @@
 //!
 //! Each page has a CRC in a table after the body, and is loaded and checked when first used, so a
 //! start reads almost nothing. When too many pages are loaded, all are let go and checked afresh.
+//! A check also lapses with time, since the kernel may drop a page and read it from the disk again.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -18,6 +20,7 @@ use crate::folder::File;
 
 const PAGE_BYTES: usize = 4096;
 const LOADED_PAGES_MAX: usize = (32 << 20) / PAGE_BYTES;
+const CHECKED_TIME: Duration = Duration::from_secs(1);
 const WRITE_BYTES: usize = 64 * PAGE_BYTES;
 
 /// The length of a body together with its table.
@@ -81,7 +84,7 @@ impl Residency {
         loaded.1 += count;
         drop(loaded);
         for pages in evicted.iter().flatten().filter_map(Weak::upgrade) {
-            pages.checked.iter().for_each(|word| word.store(0, Relaxed));
+            pages.forget_checks();
             pages.mapping.unload();
         }
     }
@@ -96,6 +99,7 @@ pub(super) struct Pages {
     body_bytes: usize,
     /// One bit for each page.
     checked: Box<[AtomicU64]>,
+    checked_since: Mutex<Instant>,
     residency: Arc<Residency>,
 }
 
@@ -106,7 +110,21 @@ impl Pages {
         let (path, body_bytes) = (file.folder.path(&file.name), body_bytes as usize);
         let checked =
             (0..body_bytes.div_ceil(PAGE_BYTES * 64)).map(|_| AtomicU64::new(0)).collect();
-        Ok(Arc::new(Pages { path, mapping, bytes, body_bytes, checked, residency }))
+        let checked_since = Mutex::new(Instant::now());
+        Ok(Arc::new(Pages { path, mapping, bytes, body_bytes, checked, checked_since, residency }))
+    }
+
+    /// Call before each query.
+    pub fn lapse(&self) {
+        let (mut since, now) = (self.checked_since.lock(), Instant::now());
+        if now >= *since + CHECKED_TIME {
+            *since = now;
+            self.forget_checks();
+        }
+    }
+
+    pub fn forget_checks(&self) {
+        self.checked.iter().for_each(|word| word.store(0, Relaxed));
     }
 
     pub fn damaged(&self, position: usize, problem: &'static str) -> StoreError {
@@ -115,7 +133,7 @@ impl Pages {
 
     /// A checked range of the body.
     pub fn get(self: &Arc<Pages>, range: Range<usize>) -> Result<&[u8]> {
-        if range.is_empty() {
+        if range.start == range.end {
             return Ok(&[]);
         }
         if range.end > self.body_bytes {

@@ -102,22 +102,49 @@ pub(crate) struct Part<'a> {
 }
 
 impl Part<'_> {
+    /// Whether its rows and stretches follow each other from its first offset on, and point within
+    /// its columns and `frames`. Tags may be many, so each is looked at only when it is used.
+    pub(super) fn is_coherent(&self, frames: Range<u64>) -> bool {
+        let (mut offset, mut position, mut time_ms) = (self.offsets.start, frames.start, 0);
+        let row_follows = |row: &Row| {
+            let follows = row.offset == offset
+                && row.position > frames.start
+                && row.position >= position
+                && row.time_ms >= time_ms;
+            offset = offset.saturating_add(row.count.into());
+            (position, time_ms) = (row.position.saturating_add(row.body_bytes.into()), row.time_ms);
+            follows && row.count > 0 && offset < u64::MAX && position <= frames.end
+        };
+        let mut end = self.offsets.start;
+        let stretch_follows = |it: &Stretch| {
+            let fits = |at: u32, values: usize| {
+                at == ABSENT || it.end - it.start <= (values as u64).saturating_sub(at.into())
+            };
+            std::mem::replace(&mut end, it.end) == it.start
+                && it.start < it.end
+                && fits(it.tags_at, self.tag_column.len())
+                && fits(it.keys_at, self.key_column.len())
+        };
+        self.rows.iter().all(row_follows) && self.stretches.iter().all(stretch_follows)
+    }
+
     /// The rows from the one that holds `offset` on.
     pub fn rows_from(&self, offset: u64) -> &[Row] {
         &self.rows[self.rows.partition_point(|row| row.end() <= offset)..]
     }
 
     fn name(&self, tag: &Tag) -> &str {
-        let bytes = &self.text[tag.text_start as usize..tag.text_end as usize];
-        str::from_utf8(bytes).expect("a tag was text when it was checksummed")
+        let bytes = self.text.get(tag.text_start as usize..tag.text_end as usize);
+        bytes.and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default()
     }
 
     /// How many messages of the whole part match.
     pub fn count(&self, filter: TagFilter<'_>) -> u64 {
         let (mut matching, mut untagged) = (0, self.offsets.end - self.offsets.start);
         for tag in self.tags {
-            untagged -= u64::from(tag.count);
-            matching += if filter(self.name(tag)) { u64::from(tag.count) } else { 0 };
+            let count = untagged.min(tag.count.into());
+            untagged -= count;
+            matching += if filter(self.name(tag)) { count } else { 0 };
         }
         matching + if untagged > 0 && filter("") { untagged } else { 0 }
     }
@@ -129,7 +156,7 @@ impl Part<'_> {
         if !verdicts[0] {
             for (stretch, offsets) in self.stretches_in(offsets) {
                 for &tag in stretch.values(self.tag_column, stretch.tags_at, &offsets) {
-                    verdicts[tag as usize] = true;
+                    verdicts[self.tags.len().min(tag as usize)] = true;
                 }
             }
         }
@@ -168,7 +195,7 @@ impl Part<'_> {
             let tags = stretch.values(self.tag_column, stretch.tags_at, &offsets);
             match &verdicts {
                 Some(verdicts) if !tags.is_empty() => {
-                    let matches = |tag: &u32| verdicts[*tag as usize];
+                    let matches = |tag: &u32| verdicts.get(*tag as usize) == Some(&true);
                     let mut end = 0;
                     while let Some(skipped) = tags[end..].iter().position(matches) {
                         let start = end + skipped;

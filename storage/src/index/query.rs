@@ -199,6 +199,6 @@ impl Index {
         };
         drop(chunks);
         let at = file.landmarks.partition_point(is_before)?;
-        Ok(file.landmarks.get(at.wrapping_sub(1))?.map(|landmark| (file.extent, landmark)))
+        Ok(Some((file.extent, file.landmark(at.wrapping_sub(1))?)))
     }
 }

@@ -7,6 +7,7 @@
 use bytes::{BufMut, Bytes};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use super::COUNT_END;
 use crate::{Entry, LogId, LogIndex, MessageNumber, Payload, QueueId, Run, Timestamp, TopicId};
 
 pub(crate) const HEADER_BYTES: u64 = size_of::<Header>() as u64;
@@ -119,7 +120,7 @@ impl Header {
         let mut is_whole = true;
         let payload = frame.get(HEADER_BYTES as usize..)?.get(..self.payload_bytes as usize)?;
         let (preamble, bodies) = payload.split_at_checked(self.preamble_bytes as usize)?;
-        if crc32fast::hash(preamble) != self.preamble_crc {
+        if crc32fast::hash(preamble) != self.preamble_crc || self.index >= COUNT_END {
             return None;
         }
         let payload = match self.kind {
@@ -147,7 +148,10 @@ fn decode_runs(preamble: &[u8], mut bodies: Bytes, is_whole: &mut bool) -> Optio
             continue;
         }
         let (queue, number) = (QueueId(queue), MessageNumber(number));
-        runs.push(Run { queue, offset, number, count, traits, crc, bytes });
+        runs.push(
+            Some(Run { queue, offset, number, count, traits, crc, bytes })
+                .filter(Run::is_possible)?,
+        );
     }
     Some(Payload::Runs { topic: TopicId(header.topic), note: Bytes::copy_from_slice(note), runs })
 }

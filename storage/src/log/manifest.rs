@@ -7,8 +7,8 @@ use std::ops::RangeInclusive;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Tip;
 use super::segment::{Chain, FRAMES_START, Segment, SegmentId};
+use super::{COUNT_END, FILE_BYTES_END, Tip};
 use crate::Seat;
 use crate::document::Document;
 use crate::error::Result;
@@ -69,6 +69,21 @@ impl Listing {
 
 impl Document for Manifest {
     const MAGIC: [u8; 8] = *b"ApogeeMf";
+
+    fn is_coherent(&self) -> bool {
+        let is_coherent = |it: &Listing| {
+            it.id.sequence.max(it.id.generation).max(it.end_index) < COUNT_END
+                && (FRAMES_START..FILE_BYTES_END).contains(&it.length_bytes)
+                && it.first_index <= it.end_index
+                && it.id.is_cleaned() == it.before.is_some()
+                && it.before.is_none_or(|before| it.sealed && before.is_possible())
+        };
+        self.segments.iter().all(is_coherent)
+            && self
+                .segments
+                .is_sorted_by(|one, next| one.sealed && one.id.sequence < next.id.sequence)
+            && self.purged().is_possible()
+    }
 }
 
 impl Manifest {

@@ -28,6 +28,11 @@ pub(crate) use writer::start;
 use crate::{Entry, LogId, LogIndex, Payload};
 use segment::SegmentId;
 
+/// No log reaches this many entries or segments, so counting on from below it cannot overflow.
+pub(crate) const COUNT_END: u64 = 1 << 62;
+/// Likewise for the bytes of one file.
+pub(crate) const FILE_BYTES_END: u64 = 1 << 40;
+
 /// Where some bytes lie in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {
@@ -66,6 +71,10 @@ pub(crate) struct Tip {
 }
 
 impl Tip {
+    pub fn is_possible(&self) -> bool {
+        self.next_index < COUNT_END / 2
+    }
+
     pub fn last(&self) -> Option<LogId> {
         let index = LogIndex(self.next_index.checked_sub(1)?);
         Some(LogId { term: self.term, leader: self.leader, index })
@@ -82,14 +91,13 @@ impl Tip {
         let mut next_number = self.next_number;
         if let Payload::Runs { runs, .. } = &entry.payload {
             for run in runs {
-                let count = u64::from(run.count);
-                if count == 0 || run.offset.max(run.number.0).checked_add(count).is_none() {
-                    return Err("a run is empty or ends past the largest offset or number");
+                if !run.is_possible() {
+                    return Err("a run's count does not fit its bytes, offset or number");
                 }
                 if run.number.0 < next_number {
                     return Err("its message numbers do not ascend");
                 }
-                next_number = run.number.0 + count;
+                next_number = run.number.0 + u64::from(run.count);
             }
         }
         let LogId { term, leader, .. } = entry.id;

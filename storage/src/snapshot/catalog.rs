@@ -5,8 +5,8 @@ use crate::checkpoint::Checkpoint;
 use crate::document::Document;
 use crate::folder::is_ours;
 use crate::index::Extent;
-use crate::log::Tip;
 use crate::log::manifest::{Listing, Manifest};
+use crate::log::{FILE_BYTES_END, Tip};
 
 /// The catalog of a finished backup.
 pub(crate) const BACKUP: &str = "backup";
@@ -40,6 +40,13 @@ pub(super) struct IndexFile {
 
 impl Document for Catalog {
     const MAGIC: [u8; 8] = *b"ApogeeSn";
+
+    fn is_coherent(&self) -> bool {
+        self.manifest.is_coherent()
+            && self.manifest.segments.iter().all(|listing| listing.sealed)
+            && self.indexes.iter().all(|index| index.extent.is_possible())
+            && self.items().all(|item| item.length_bytes < FILE_BYTES_END)
+    }
 }
 
 /// A snapshot in figures.

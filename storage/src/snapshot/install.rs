@@ -19,6 +19,11 @@ use crate::{Disk, FileDisk, StoreError};
 pub(super) fn finish(folder: &Folder) -> Result<()> {
     let catalog = match Catalog::load(folder, INSTALL) {
         Err(StoreError::Missing { .. }) => return Ok(()),
+        // Nobody was told that it is done, so it counts as a copy that did not finish.
+        Err(StoreError::Damaged { file, problem, .. }) => {
+            tracing::warn!(file = %file.display(), problem, "giving up an installation");
+            return folder.remove(INSTALL);
+        }
         loaded => loaded?,
     };
     // A killed process may have left `install` where a power cut could still take it back.
@@ -57,15 +62,13 @@ fn is_first_copy(names: &[String]) -> bool {
     has(SALVAGING) || !has(MANIFEST) && names.iter().any(|name| is_part(name))
 }
 
-/// If the folder is a backup, checks what only a restore reads.
-pub(crate) fn check_backup(folder: &Folder, names: &[String]) -> Result<()> {
-    if names.iter().any(|name| name == BACKUP)
-        && let Some(tip) = Catalog::load(folder, BACKUP)?.checkpoint
-        && Checkpoint::load(folder, &Checkpoint { tip, ..Checkpoint::default() }.name()).is_err()
-    {
-        return Err(folder.damaged(BACKUP, 0, "its checkpoint is missing or damaged"));
+/// If the folder is a backup, the name of the checkpoint that a restore needs.
+pub(crate) fn checkpoint_of_backup(folder: &Folder, names: &[String]) -> Result<Option<String>> {
+    if !names.iter().any(|name| name == BACKUP) {
+        return Ok(None);
     }
-    Ok(())
+    let tip = Catalog::load(folder, BACKUP)?.checkpoint;
+    Ok(tip.map(|tip| Checkpoint { tip, ..Checkpoint::default() }.name()))
 }
 
 /// Why a folder without a catalog is no backup.

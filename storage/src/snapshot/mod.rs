@@ -19,7 +19,7 @@ use prost::Message as _;
 pub(crate) use catalog::BACKUP;
 pub use catalog::Summary;
 pub use install::open_to_inspect;
-pub(crate) use install::{check_backup, prepare_to_open};
+pub(crate) use install::{checkpoint_of_backup, prepare_to_open};
 pub use receiver::{Purpose, Receiver, Wanted};
 
 use crate::checkpoint::Checkpoint;
@@ -102,8 +102,11 @@ impl Snapshot {
             Err(StoreError::Missing { .. }) => return Err(install::no_backup(&folder)?),
             loaded => loaded?,
         };
-        let names = folder.list()?;
-        catalog.indexes.retain(|index| names.binary_search(&index.extent.name()).is_ok());
+        // A start rebuilds the others.
+        catalog.indexes.retain(|index| {
+            let length = folder.open(&index.extent.name()).and_then(|file| file.length());
+            length.is_ok_and(|length| length == index.length_bytes)
+        });
         Snapshot::hold(folder, catalog)
     }
 
@@ -115,6 +118,9 @@ impl Snapshot {
                 }
                 _ => folder.open(&item.name)?,
             };
+            if file.length()? < item.length_bytes {
+                return Err(file.shortened());
+            }
             let mapping = file.run("map", |file| file.map(Access::Sparse))?;
             Ok((item.name.clone(), (item, mapping)))
         };

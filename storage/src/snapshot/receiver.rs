@@ -9,7 +9,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use prost::Message as _;
 
 use super::catalog::{BACKUP, Catalog, Item, Kind, Summary, is_part};
 use super::install;
@@ -74,8 +73,8 @@ impl Receiver {
         catalog: &[u8],
         purpose: Purpose,
     ) -> Result<Self, StoreError> {
-        let unreadable = |_| StoreError::BadSnapshot { problem: "its catalog cannot be read" };
-        let mut catalog = Catalog::decode(catalog).map_err(unreadable)?;
+        let unreadable = StoreError::BadSnapshot { problem: "its catalog cannot be read" };
+        let mut catalog = Catalog::parse(catalog).ok_or(unreadable)?;
         catalog.is_backup = purpose == Purpose::Backup;
         let folder = Folder::new(disk);
         install::finish(&folder)?;
