@@ -42,8 +42,7 @@ impl Offsets {
     /// One past its highest offset, or 0.
     pub fn end(&self) -> u64 {
         let partial = self.partial.last_key_value();
-        let partial =
-            partial.map_or(0, |(word, bits)| (word + 1) * WORD - u64::from(bits.leading_zeros()));
+        let partial = partial.map_or(0, |(word, bits)| word * WORD + u64::from(bits.ilog2()) + 1);
         partial.max(self.whole.last().map_or(0, |words| words.end * WORD))
     }
 
@@ -158,7 +157,7 @@ impl Offsets {
             .copied()
             .unwrap_or_else(|| if self.whole.contains(&word) { u64::MAX } else { 0 });
         let after = if present { before | mask } else { before & !mask };
-        self.count = self.count + u64::from(after.count_ones()) - u64::from(before.count_ones());
+        self.count = self.count - u64::from(before.count_ones()) + u64::from(after.count_ones());
         match (partial, after) {
             _ if after == before => {}
             (Some(bits), _) if after != 0 && after != u64::MAX => *bits = after,

@@ -11,7 +11,7 @@ use std::{
 use apogee_proto::v1::Order;
 use apogee_storage::{Entry, MessageNumber, Payload, QueueId, Replay, Run, TopicId};
 
-use super::{Delta, Ledger, Subscription, Touched, decode};
+use super::{Bounds, Delta, Ledger, Subscription, Touched, add, check_ranges, decode};
 use crate::engine::{
     Generation, GroupId, QueueKind, SubscriptionId, index,
     record::{self, Change, TopicSpec},
@@ -61,12 +61,12 @@ impl Mender {
     }
 
     fn apply(&mut self, entry: &Entry) {
-        self.dropped_changes += u64::from(Replay::apply(&mut self.ledger, entry).is_err());
+        add(&mut self.dropped_changes, Replay::apply(&mut self.ledger, entry).is_err().into());
     }
 
     fn make(&mut self, change: Change) {
-        self.dropped_changes +=
-            u64::from(self.ledger.change(change, &mut Touched::default()).is_err());
+        let is_dropped = self.ledger.change(change, &mut Touched::default()).is_err();
+        add(&mut self.dropped_changes, is_dropped.into());
     }
 
     /// Adds a run at its own offset and number, whatever came before it.
@@ -75,7 +75,8 @@ impl Mender {
         let counters = &mut self.ledger.counters;
         let topic = self.ledger.topics.get_mut(&id).expect("it was provided");
         counters.next_number = run.number.0;
-        topic.queues.entry(run.queue).or_default().end = run.offset;
+        let bounds = topic.queues.entry(run.queue).or_default();
+        *bounds = Bounds { low: bounds.low.min(run.offset), end: run.offset };
         match QueueKind::of(run.queue) {
             QueueKind::Plain(queue) | QueueKind::Timers(queue) | QueueKind::Halves(queue) => {
                 topic.spec.queues = topic.spec.queues.max(queue + 1);
@@ -107,20 +108,17 @@ impl Mender {
         // A name that comes back under a new id proves a lost deletion.
         match &change {
             Change::Topic(spec) => {
-                if self.nameless.remove(&TopicId(spec.id)) {
-                    self.ledger.topic_names.retain(|_, id| id.0 != spec.id);
-                }
                 let earlier = self.ledger.topic_names.get(&spec.name).filter(|id| id.0 != spec.id);
                 earlier.copied().into_iter().for_each(|id| self.make(Change::TopicDeleted(id.0)));
+                if self.nameless.remove(&TopicId(spec.id)) {
+                    self.rename(TopicId(spec.id), &spec.name);
+                }
             }
             Change::Group(spec) => {
                 let earlier = self.ledger.group_names.get(&spec.name).filter(|id| id.0 != spec.id);
                 earlier.copied().into_iter().for_each(|id| self.make(Change::GroupDeleted(id.0)));
             }
-            Change::Subscribed(new) if !self.ledger.groups.contains_key(&GroupId(new.group)) => {
-                return self.dropped_changes += 1;
-            }
-            Change::Subscribed(new) => {
+            Change::Subscribed(new) if self.ledger.groups.contains_key(&GroupId(new.group)) => {
                 self.provide(TopicId(new.topic));
                 let name = (GroupId(new.group), TopicId(new.topic), new.member.clone());
                 let earlier = self.ledger.subscription_names.get(&name).filter(|id| id.0 != new.id);
@@ -133,13 +131,25 @@ impl Mender {
                     return;
                 }
             }
-            Change::Decided(decided) => {
-                let numbers = record::unpack(&decided.numbers).flatten();
-                return numbers.for_each(|number| self.close_transaction(MessageNumber(number)));
+            Change::Decided(decided) if check_ranges(&change).is_ok() => {
+                for Range { start, end } in record::unpack(&decided.numbers) {
+                    let open =
+                        self.ledger.transactions.range(MessageNumber(start)..MessageNumber(end));
+                    let open: Vec<_> = open.map(|(&number, _)| number).collect();
+                    add(&mut self.dropped_changes, end - start - open.len() as u64);
+                    open.into_iter().for_each(|number| self.close_transaction(number));
+                }
+                return;
             }
             _ => {}
         }
         self.make(change);
+    }
+
+    fn rename(&mut self, id: TopicId, name: &str) {
+        if let Some(topic) = self.ledger.topics.get_mut(&id) {
+            self.ledger.topic_names.remove(&std::mem::replace(&mut topic.spec.name, name.into()));
+        }
     }
 
     /// A lost record may have said that a key is behind. Later progress passes that key's messages,
@@ -169,7 +179,7 @@ impl Mender {
             for (&queue, progress) in subscription.queues() {
                 let passed = progress.passed.ranges().last().map(|offsets| offsets.end);
                 let retried = progress.retries.iter().next_back().map(|(offsets, _)| offsets.end);
-                let lent = progress.loans.keys().next_back().map(|offset| offset + 1);
+                let lent = progress.loans.keys().next_back().map(|offset| offset.saturating_add(1));
                 reach(subscription.topic, queue, passed.max(retried).max(lent));
             }
         }

@@ -28,7 +28,7 @@ pub use weights::Weights;
 use self::{producers::Producers, seen::SeenSends};
 use super::{
     Error, Generation, GroupId, Result, Settings, SubscriptionId,
-    limits::{DEAD_LETTER_PREFIX, abridged},
+    limits::{BATCH_MESSAGES_MAX, DEAD_LETTER_PREFIX, abridged},
     members::Members,
     record::{self, Change, Counters, Fingerprint, GroupSpec, PartStart, Record},
 };
@@ -115,8 +115,9 @@ impl Ledger {
                 self.counters.next_number = NUMBER_JUMP
             }
             Payload::Blank => {
+                let jumped = (self.counters.next_number / NUMBER_JUMP + 2).checked_mul(NUMBER_JUMP);
                 self.counters.next_number =
-                    (self.counters.next_number / NUMBER_JUMP + 2) * NUMBER_JUMP;
+                    jumped.ok_or_else(|| Mismatch("it follows the last message number".into()))?;
             }
             Payload::Runs { topic: id, runs, .. } => {
                 let topic = self.topics.get_mut(id).ok_or_else(|| unknown("topic", id.0))?;
@@ -148,6 +149,7 @@ impl Ledger {
     }
 
     fn change(&mut self, change: Change, touched: &mut Touched) -> Applied {
+        check_ranges(&change)?;
         self.note_past_sources(&change);
         match change {
             Change::User(spec) => _ = self.users.insert(spec.name.clone(), spec.into()),
@@ -162,6 +164,8 @@ impl Ledger {
             }
             Change::Topic(spec) => {
                 let id = TopicId(spec.id);
+                let earlier = self.topics.get(&id).map(|topic| &*topic.spec.name);
+                check_name(&self.topic_names, &spec.name, id, earlier)?;
                 self.counters.last_topic = self.counters.last_topic.max(spec.id);
                 touched.created_topic |= self.topic_names.insert(spec.name.clone(), id).is_none();
                 touched.topics.push(id);
@@ -182,6 +186,9 @@ impl Ledger {
                     .topics
                     .get_mut(&TopicId(bounds.topic))
                     .ok_or_else(|| unknown("topic", bounds.topic))?;
+                if bounds.low > bounds.end {
+                    return Err(Mismatch(format!("it ends queue {queue} before its low mark")));
+                }
                 topic.set_bounds(&bounds);
                 for id in &topic.subscriptions {
                     self.subscriptions.get_mut(id).expect("it is listed").purge(queue, bounds.low);
@@ -189,6 +196,8 @@ impl Ledger {
                 touched.topics.push(TopicId(bounds.topic));
             }
             Change::Group(spec) => {
+                let earlier = self.groups.get(&GroupId(spec.id)).map(|group| &*group.name);
+                check_name(&self.group_names, &spec.name, GroupId(spec.id), earlier)?;
                 self.counters.last_group = self.counters.last_group.max(spec.id);
                 self.group_names.insert(spec.name.clone(), GroupId(spec.id));
                 touched
@@ -216,14 +225,15 @@ impl Ledger {
                 }
             }
             Change::Cleared(cleared) => {
-                self.topic_mut(cleared.topic)?.cleared.extend(record::unpack(&cleared.offsets));
+                let offsets = record::unpack(&cleared.offsets).filter(|it| !it.is_empty());
+                self.topic_mut(cleared.topic)?.cleared.extend(offsets);
             }
             Change::Tally(tally) if tally.subscription == 0 => {
                 self.topic_mut(tally.topic)?.weights.count(&tally)
             }
             Change::Tally(record::Tally { subscription: id, dropped, .. }) => {
                 let subscription = self.subscriptions.get_mut(&SubscriptionId(id));
-                subscription.ok_or_else(|| unknown("subscription", id))?.dropped += dropped;
+                add(&mut subscription.ok_or_else(|| unknown("subscription", id))?.dropped, dropped);
             }
             Change::Levels(record::Levels { topic, queue, ends }) => {
                 let ends =
@@ -243,6 +253,16 @@ impl Ledger {
 
     fn subscribe(&mut self, subscribed: record::Subscribed) -> Applied {
         let (id, generation) = (SubscriptionId(subscribed.id), Generation(subscribed.generation));
+        let name =
+            (GroupId(subscribed.group), TopicId(subscribed.topic), subscribed.member.clone());
+        if !self.groups.contains_key(&name.0) {
+            return Err(unknown("group", subscribed.group));
+        }
+        let known = self.subscriptions.contains_key(&id).then_some(&id);
+        if self.subscription_names.get(&name) != known || self.generations.contains_key(&generation)
+        {
+            return Err(Mismatch(format!("subscription {} takes the place of another", id.0)));
+        }
         self.counters.last_subscription = self.counters.last_subscription.max(id.0);
         self.counters.last_generation = self.counters.last_generation.max(generation.0);
         self.topic_mut(subscribed.topic)?.subscriptions.insert(id);
@@ -252,7 +272,7 @@ impl Ledger {
             subscription.begin_era(subscribed);
         } else {
             let subscription = Subscription::new(subscribed);
-            self.subscription_names.insert(subscription.name(), id);
+            self.subscription_names.insert(name, id);
             self.subscriptions.insert(id, subscription);
         }
         Ok(())
@@ -268,6 +288,20 @@ impl Ledger {
     }
 
     fn open(&mut self, opened: record::Opened) -> Applied {
+        let record::Opened { topic, start, count, .. } = opened;
+        if count as usize > BATCH_MESSAGES_MAX
+            || start.offset.max(start.number).checked_add(count.into()).is_none()
+        {
+            return Err(Mismatch(format!(
+                "no batch opens {count} transactions at {}",
+                start.number
+            )));
+        }
+        self.topic_mut(topic)?;
+        let numbers = MessageNumber(start.number)..MessageNumber(start.number + u64::from(count));
+        if self.transactions.range(numbers).any(|(_, open)| open.topic.0 != topic) {
+            return Err(Mismatch(format!("transaction {} is another topic's", start.number)));
+        }
         let producer_group: Arc<str> = opened.producer_group.into();
         let user: Arc<str> = opened.user.into();
         let mut added = 0;
@@ -307,7 +341,7 @@ impl Ledger {
 
     /// The number of the latest message.
     pub fn last_number(&self) -> u64 {
-        self.counters.next_number - 1
+        self.counters.next_number.saturating_sub(1)
     }
 
     /// Rises with each start of a broker and each new leader, whatever their clocks show.
@@ -437,6 +471,39 @@ impl SubscriptionName<'_> {
 
 fn decode(record: &[u8]) -> std::result::Result<Record, Mismatch> {
     Record::decode(record).map_err(|error| Mismatch(error.to_string()))
+}
+
+/// Checks that each packed range ends at a number that there is.
+fn check_ranges(change: &Change) -> Applied {
+    let packed: [&[u64]; 2] = match change {
+        Change::Advanced(advanced) => [&advanced.passed, &advanced.reopened],
+        Change::Decided(decided) => [&decided.numbers, &[]],
+        Change::Cleared(cleared) => [&cleared.offsets, &[]],
+        _ => return Ok(()),
+    };
+    let ends = |packed: &[u64]| packed.iter().try_fold(0, |end, &step| step.checked_add(end));
+    match packed.map(ends) {
+        [Some(_), Some(_)] => Ok(()),
+        _ => Err(Mismatch("it holds a range that has no end".into())),
+    }
+}
+
+/// A name stays with its id, and an id with its name, until they are deleted.
+fn check_name<Id: PartialEq>(
+    ids: &BTreeMap<String, Id>,
+    name: &str,
+    id: Id,
+    earlier: Option<&str>,
+) -> Applied {
+    if ids.get(name).is_some_and(|own| *own != id) || earlier.is_some_and(|own| own != name) {
+        return Err(Mismatch(format!("it gives the name {:?} to another id", abridged(name))));
+    }
+    Ok(())
+}
+
+/// For a count that a record may have set to anything.
+fn add(count: &mut u64, more: u64) {
+    *count = count.saturating_add(more);
 }
 
 fn unknown(kind: &str, id: impl std::fmt::Display) -> Mismatch {

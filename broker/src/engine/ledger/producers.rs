@@ -71,7 +71,7 @@ impl Producers {
         *last_use = now;
         *forgotten_below = sent.oldest_unconfirmed.min(sent.sequence).max(*forgotten_below);
         self.starts += sent.starts.len();
-        let place = requests.partition_point(|request| request.sequence < sent.sequence);
+        let place = requests.partition_point(|request| request.sequence <= sent.sequence);
         requests.insert(
             place,
             Request { sequence: sent.sequence, digest: sent.digest, starts: sent.starts.into() },

@@ -127,7 +127,7 @@ impl Progress {
                 doom: Some(retrying.doom()).filter(|&doom| doom != DeadReason::Unspecified),
             };
             // A purge may have passed them while this record was on its way.
-            let offsets = retrying.offset..retrying.offset + retrying.count;
+            let offsets = retrying.offset..retrying.offset.saturating_add(retrying.count);
             self.passed
                 .gaps(offsets)
                 .into_iter()

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use apogee_proto::v1;
 use apogee_storage::{QueueId, TopicId};
 
-use super::Progress;
+use super::{Progress, add};
 use crate::engine::{
     Generation, GroupId, OrderKey, SubscriptionId,
     record::{Advanced, Change, Locked, Subscribed, Tally},
@@ -139,7 +139,7 @@ impl Subscription {
     }
 
     pub(super) fn advance(&mut self, advanced: &Advanced) {
-        self.expired += advanced.expired;
+        add(&mut self.expired, advanced.expired);
         self.progress_mut(QueueId(advanced.queue)).apply(advanced);
     }
 

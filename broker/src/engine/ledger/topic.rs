@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use apogee_storage::{Posting, QueueId, Run, Timestamp, TopicId};
 use rangemap::RangeSet;
 
-use super::Weights;
+use super::{Weights, add};
 use crate::engine::{
     Error, QueueKind, Result, SubscriptionId,
     priority::{self, LevelEnds},
@@ -181,7 +181,7 @@ impl Topic {
         }
         let bounds = self.queues.entry(run.queue).or_default();
         if let QueueKind::Timers(_) = QueueKind::of(run.queue) {
-            self.timers.pending += u64::from(run.count);
+            add(&mut self.timers.pending, run.count.into());
         }
         std::mem::replace(&mut bounds.end, run.offsets().end) == run.offset
     }

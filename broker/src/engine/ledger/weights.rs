@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use apogee_storage::{QueueId, Run, Timestamp, TopicId};
 
-use super::{Ledger, Topic};
+use super::{Ledger, Topic, add};
 use crate::engine::{
     QueueKind,
     record::{Change, QueueBounds, Record, Tally, Weight},
@@ -37,11 +37,11 @@ fn share(bytes: u64, part: u64, whole: u64) -> u64 {
 impl Weights {
     /// The messages in the topic's queues, its pending timers and its open transactions.
     pub fn stored_bytes(&self) -> u64 {
-        self.queued_bytes + self.held_bytes()
+        self.queued_bytes.saturating_add(self.held_bytes())
     }
 
     pub fn held_bytes(&self) -> u64 {
-        self.timer_bytes + self.half_bytes
+        self.timer_bytes.saturating_add(self.half_bytes)
     }
 
     pub fn of(&self, queue: QueueId) -> Option<Weight> {
@@ -56,11 +56,11 @@ impl Weights {
     pub(super) fn add(&mut self, run: &Run, time: Timestamp) {
         let (bytes, first) =
             (run.bytes.len() as u64, Weight { oldest_ms: time.0, ..Weight::default() });
-        self.queues.entry(run.queue).or_insert(first).bytes += bytes;
+        add(&mut self.queues.entry(run.queue).or_insert(first).bytes, bytes);
         match QueueKind::of(run.queue) {
-            QueueKind::Plain(_) | QueueKind::Redriven(_) => self.queued_bytes += bytes,
-            QueueKind::Timers(_) => self.timer_bytes += bytes,
-            QueueKind::Halves(_) => self.half_bytes += bytes,
+            QueueKind::Plain(_) | QueueKind::Redriven(_) => add(&mut self.queued_bytes, bytes),
+            QueueKind::Timers(_) => add(&mut self.timer_bytes, bytes),
+            QueueKind::Halves(_) => add(&mut self.half_bytes, bytes),
             QueueKind::Journal => {}
         }
     }
@@ -75,7 +75,7 @@ impl Weights {
         };
         if QueueKind::of(queue).is_read() {
             let [old, new] = [old, new].map(|weight| weight.map_or(0, |weight| weight.bytes));
-            self.queued_bytes = self.queued_bytes - old + new;
+            self.queued_bytes = self.queued_bytes.saturating_sub(old).saturating_add(new);
         }
     }
 
@@ -88,9 +88,9 @@ impl Weights {
     }
 
     pub(super) fn count(&mut self, tally: &Tally) {
-        self.dropped += tally.dropped;
-        self.timer_bytes += tally.timer_bytes;
-        self.half_bytes += tally.half_bytes;
+        add(&mut self.dropped, tally.dropped);
+        add(&mut self.timer_bytes, tally.timer_bytes);
+        add(&mut self.half_bytes, tally.half_bytes);
     }
 
     /// What a checkpoint needs besides the weight of each queue.
