@@ -4,6 +4,7 @@
 //! Results go to standard output. Questions, progress, notes and errors go to standard error.
 
 mod bench;
+mod bus_error;
 mod cluster;
 mod completions;
 mod confirm;
@@ -113,6 +114,7 @@ impl Cli {
     }
 
     pub fn run(self) -> Result<()> {
+        bus_error::explain();
         let connection = self.connection;
         match self.command {
             Command::Serve(args) => args.run(&self.unknown_variables),
