@@ -3,6 +3,7 @@
 //! They form one test binary, so that the SDK and its dependencies are linked once.
 
 mod cli;
+mod damage;
 mod faults;
 mod format_1;
 pub mod harness;

@@ -4,6 +4,8 @@
 //! with `new` in the log after it. It was written on a clock set to the year 2126. A broker's time
 //! waits for the clock to pass its log, so nothing in it falls due, expires or grows old.
 
+mod kinds;
+mod replica;
 mod writing;
 
 use std::process::Command;
@@ -11,7 +13,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::{
-    harness::{Broker, run},
+    harness::{Broker, apogee, run},
     remoting_wire::{self, Socket, with},
     wire::{find_messages_request::By, found::State, history::Fate, *},
 };
@@ -22,6 +24,30 @@ const YEAR_MS: u64 = 365 * 24 * 3_600_000;
 /// More than a dispatcher keeps in hand of one key.
 const HOT_MESSAGES: u64 = 2000;
 const HOT_ACKED: u64 = 600;
+
+/// A stopped broker whose folder is empty.
+fn emptied() -> Broker {
+    let mut broker = Broker::start();
+    broker.kill();
+    std::fs::remove_dir_all(broker.data_dir()).unwrap();
+    std::fs::create_dir(broker.data_dir()).unwrap();
+    broker
+}
+
+/// A stopped broker whose data is one folder of an archive.
+fn unpack(archive: &str, folder: &str) -> Broker {
+    let (broker, mut tar) = (emptied(), Command::new("tar"));
+    tar.args(["-xzf", archive, "-C"]).arg(broker.data_dir());
+    if !folder.is_empty() {
+        tar.args(["--strip-components=2", &format!("./{folder}")]);
+    }
+    run(&mut tar, "").succeeds();
+    broker
+}
+
+pub fn first_store() -> Broker {
+    unpack(ARCHIVE, "")
+}
 
 /// One half of the store.
 #[derive(Debug)]
@@ -233,12 +259,7 @@ impl Half {
 async fn a_store_of_the_first_release_opens_whole_and_stays_so() {
     // The second round reads what this version's checkpoint has made of it.
     for rewritten in [false, true] {
-        let mut broker = Broker::start();
-        broker.kill();
-        std::fs::remove_dir_all(broker.data_dir()).unwrap();
-        std::fs::create_dir(broker.data_dir()).unwrap();
-        run(Command::new("tar").args(["-xzf", ARCHIVE, "-C"]).arg(broker.data_dir()), "")
-            .succeeds();
+        let mut broker = first_store();
         broker.restart();
         if rewritten {
             broker.stop();

@@ -153,11 +153,17 @@ impl Half {
     }
 }
 
+/// Sets a broker's clock a hundred years ahead.
+pub const FUTURE: [(&str, &str); 3] = [
+    ("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1"),
+    ("FAKETIME", "+100y"),
+    ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
+];
+
 fn serve(program: &str, data: &Path, prefix: &'static str) -> (Process, Half) {
     let mut command = Command::new(program);
     command.args(["serve", "--grpc=127.0.0.1:0", "--remoting=127.0.0.1:0", "--segment-size=1MiB"]);
-    command.arg("--data").arg(data).env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1");
-    command.env("FAKETIME", "+100y").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+    command.arg("--data").arg(data).envs(FUTURE);
     let mut process = Process::spawn(&mut command);
     let ready = process.read_line().unwrap();
     let address = |name| ready.split(' ').find_map(|part| part.strip_prefix(name)).unwrap();
@@ -183,7 +189,11 @@ async fn write_the_store() {
         process.signal(signal);
         tokio::task::spawn_blocking(|| process.wait()).await.unwrap();
     }
+    pack(data.path(), ARCHIVE);
+}
+
+pub fn pack(folder: &Path, archive: &str) {
     let mut tar = Command::new("tar");
     tar.args(["--owner=0", "--group=0", "--numeric-owner", "--mtime=@0", "--sort=name"]);
-    run(tar.args(["-czf", ARCHIVE, "-C"]).arg(data.path()).arg("."), "").succeeds();
+    run(tar.args(["-czf", archive, "-C"]).arg(folder).arg("."), "").succeeds();
 }

@@ -49,7 +49,7 @@ impl Marks {
         }
     }
 
-    fn wants(&self, topic: TopicId, run: &Run) -> bool {
+    pub fn wants(&self, topic: TopicId, run: &Run) -> bool {
         let mut keys = run.bytes.chunks(3).take(run.count as usize).map(|message| message[2]);
         run.offsets().end > self.claim(topic, run.queue).low
             || topic.0 == 0 && self.numbers.contains(&run.number.0)
@@ -58,26 +58,31 @@ impl Marks {
 
     /// Every wanted run is there, and is found in every way. Any other is there whole, or not at all.
     pub fn check(&self, model: &Model, store: &Store) {
+        self.try_check(model, store).unwrap();
+    }
+
+    pub fn try_check(&self, model: &Model, store: &Store) -> Result<(), StoreError> {
         for (topic, stored) in runs(model) {
             let (run, last) = (&stored.run, u64::from(stored.run.count) - 1);
             let read = store.read(topic, run.queue, &[run.offsets()], 0);
-            let place = store.locate(MessageNumber(run.number.0 + last)).unwrap();
-            let count = store.count(topic, run.queue, run.offsets(), &|_| true).unwrap();
+            let place = store.locate(MessageNumber(run.number.0 + last))?;
+            let count = store.count(topic, run.queue, run.offsets(), &|_| true)?;
             let key = if run.traits == 0 { 0 } else { run.bytes[2].into() };
             let posting = Posting { key, queue: run.queue, offset: run.offset };
-            let is_filed = store.postings(topic, posting, key, 1).unwrap() == [posting];
+            let is_filed = store.postings(topic, posting, key, 1)? == [posting];
             if matches!(read, Err(StoreError::UnknownOffset { .. })) && !self.wants(topic, run) {
                 assert_eq!((place, count, is_filed), (None, 0, false));
             } else {
                 assert_eq!(place, Some((topic, run.queue, run.offset + last)));
                 assert_eq!((count, is_filed), (last + 1, key != 0));
-                assert_eq!(read.unwrap(), [stored]);
+                assert_eq!(read?, [stored]);
             }
         }
+        Ok(())
     }
 }
 
-fn runs(model: &Model) -> impl Iterator<Item = (TopicId, StoredRun)> {
+pub fn runs(model: &Model) -> impl Iterator<Item = (TopicId, StoredRun)> {
     model.entries.iter().flat_map(|entry| match &entry.payload {
         Payload::Runs { topic, runs, .. } => runs
             .iter()
@@ -91,7 +96,7 @@ fn options() -> Options {
     small(FlushMode::Sync)
 }
 
-fn nudge(rig: &mut Rig, model: &mut Model) -> Result<(), StoreError> {
+pub fn nudge(rig: &mut Rig, model: &mut Model) -> Result<(), StoreError> {
     rig.write(model.add(Payload::Control(Bytes::new()), 0, 0))?;
     rig.checkpoint()
 }

@@ -113,7 +113,11 @@ fn crashes_during_recovery_and_one_after_another_lose_nothing() {
 
 #[test]
 fn any_subset_of_the_last_groups_sectors_is_cut_to_whole_entries() -> Result<(), StoreError> {
-    let options = small(FlushMode::Async);
+    MODES.into_iter().try_for_each(try_every_subset)
+}
+
+fn try_every_subset(mode: FlushMode) -> Result<(), StoreError> {
+    let options = small(mode);
     let (disk, mut model) = (FaultyDisk::new(), Model::default());
     let mut rig = Rig::open(&disk, &options)?;
     rig.write(model.plain("confirmed"))?;

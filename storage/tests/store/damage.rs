@@ -1,4 +1,4 @@
-//! Damage to synced files yields the right data or an error that names the file.
+//! What a start makes of particular damage. `every_harm` tries all of it.
 
 use apogee_storage::*;
 use fastrand::Rng;
@@ -11,7 +11,7 @@ fn options() -> Options {
 }
 
 /// Three segments and two checkpoints, with entries after those, killed while idle.
-fn sample() -> (FaultyDisk, Model) {
+pub fn sample() -> (FaultyDisk, Model) {
     let (disk, mut model, mut random) = (FaultyDisk::new(), Model::default(), Rng::with_seed(5));
     for segment in 0..3 {
         let mut rig = Rig::open(&disk, &options()).unwrap();
@@ -32,62 +32,6 @@ fn verify(disk: &FaultyDisk, model: &Model) -> Result<Rig, StoreError> {
     assert_eq!(rig.ledger, Ledger::of(&model.entries));
     model.check(&rig.store, &mut Rng::with_seed(1))?;
     Ok(rig)
-}
-
-/// Says whether the damage was fatal, which only that to the log and the manifest may be.
-fn expect_right_or_named(disk: &FaultyDisk, model: &Model, suspects: &[&str]) -> bool {
-    let Err(error) = verify(disk, model) else { return false };
-    assert!(matches!(error, StoreError::Damaged { .. } | StoreError::Missing { .. }), "{error}");
-    let is_primary = |name: &&&str| name.ends_with(".log") || **name == "manifest";
-    let text = error.to_string();
-    assert!(suspects.iter().filter(is_primary).any(|name| text.contains(name)), "{text}");
-    true
-}
-
-#[test]
-fn flipping_any_byte_gives_the_right_data_or_a_named_error() {
-    let (disk, model) = sample();
-    let mut refusals = 0;
-    for name in names(&disk, "") {
-        let bytes = contents(&disk, &name);
-        // Amid long stretches of zeros, a sample of positions will do.
-        let is_amid_zeros = |at: usize| {
-            bytes[at.saturating_sub(40)..bytes.len().min(at + 40)].iter().all(|&byte| byte == 0)
-        };
-        for position in (0..bytes.len()).filter(|&at| at % 251 == 0 || !is_amid_zeros(at)) {
-            let damaged = disk.crash();
-            flip(&damaged, &name, position);
-            refusals += usize::from(expect_right_or_named(&damaged, &model, &[&name]));
-        }
-    }
-    assert!(refusals > 1000, "only {refusals} flips were noticed");
-}
-
-#[test]
-fn a_deleted_shortened_or_swapped_file_gives_the_right_data_or_a_named_error() {
-    let (disk, model) = sample();
-    let all = names(&disk, "");
-    for name in &all {
-        let is_primary = name.ends_with(".log") || name == "manifest";
-        let damaged = disk.crash();
-        damaged.remove(name).unwrap();
-        assert_eq!(expect_right_or_named(&damaged, &model, &[name]), is_primary);
-
-        let length = contents(&disk, name).len() as u64;
-        for length in [0, length / 2, length - 1] {
-            let damaged = disk.crash();
-            damaged.open(name).unwrap().truncate(length).unwrap();
-            assert_eq!(expect_right_or_named(&damaged, &model, &[name]), is_primary);
-        }
-
-        for other in all.iter().filter(|other| *other > name) {
-            let damaged = disk.crash();
-            for (from, to) in [(&**name, "aside"), (other, name), ("aside", other)] {
-                damaged.rename(from, to).unwrap();
-            }
-            assert!(expect_right_or_named(&damaged, &model, &[name, other]) || !is_primary);
-        }
-    }
 }
 
 #[test]

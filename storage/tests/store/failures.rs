@@ -44,6 +44,24 @@ fn one_failed_write_or_sync_stops_the_log_and_is_never_confirmed() -> Result<(),
 }
 
 #[test]
+fn a_failed_read_names_its_file_and_is_never_taken_for_a_torn_write() -> Result<(), StoreError> {
+    let ((disk, model), options) = (crate::damage::sample(), small(FlushMode::Sync));
+    let rig = Rig::open(&disk, &options)?;
+    let before = names(&disk, "");
+    disk.fail_reads();
+    let unread = model.check(&rig.store, &mut Rng::with_seed(1)).unwrap_err();
+    for error in [unread, Rig::open(&disk, &options).unwrap_err()] {
+        let is_named = before.iter().any(|name| error.to_string().contains(name));
+        assert!(matches!(error, StoreError::Io { .. }) && is_named, "{error}");
+    }
+    disk.heal();
+    assert_eq!(names(&disk, ""), before);
+    model.check(&rig.store, &mut Rng::with_seed(1))?;
+    assert_eq!(Rig::open(&disk, &options)?.ledger, Ledger::of(&model.entries));
+    Ok(())
+}
+
+#[test]
 fn a_failed_checkpoint_loses_nothing_and_the_next_catches_up() -> Result<(), StoreError> {
     for steps in 0.. {
         let (disk, mut model, mut random) =

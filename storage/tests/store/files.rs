@@ -123,8 +123,34 @@ fn files_shortened_under_a_running_store_cause_errors_and_no_signal() -> Result<
     let name = &names(&*disk, ".log")[0];
     disk.open(name).unwrap().truncate(8192).unwrap();
     let error = rig.store.read(TopicId(0), QueueId(0), &[2..3, 4..5], 1).unwrap_err();
-    assert!(error.to_string().contains(name), "{error}");
+    assert!(matches!(&error, StoreError::Damaged { file, .. } if file.ends_with(name)), "{error}");
     let error = rig.write(model.plain("through the mapping")).unwrap_err();
     assert!(error.to_string().contains(name), "{error}");
+    Ok(())
+}
+
+#[test]
+fn an_index_page_that_goes_bad_after_its_check_is_found_by_a_query_and_by_a_merge()
+-> Result<(), StoreError> {
+    for is_merged in [false, true] {
+        let (folder, mut model) = (tempfile::tempdir().unwrap(), Model::default());
+        let (disk, mut random) = (Arc::new(FileDisk::open(folder.path())?), Rng::with_seed(1));
+        let mut rig = Rig::open_on(disk.clone(), &small(FlushMode::Sync))?;
+        for _ in 0..2 {
+            (0..5).try_for_each(|_| rig.write(model.random(&mut random, 10)))?;
+            rig.checkpoint()?;
+        }
+        model.check(&rig.store, &mut random)?;
+        // The message number of its first run.
+        flip(&*disk, &names(&*disk, ".index")[0], 8);
+        if is_merged {
+            rig.write(model.plain(vec![1; 20_000]))?;
+            rig.checkpoint()?;
+        } else {
+            // That is how long a check counts.
+            std::thread::sleep(std::time::Duration::from_secs(1));
+        }
+        model.check(&rig.store, &mut random)?;
+    }
     Ok(())
 }

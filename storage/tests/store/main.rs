@@ -3,8 +3,10 @@
 mod cleaning;
 mod crashes;
 mod damage;
+mod every_harm;
 mod failures;
 mod files;
+mod harm;
 mod model;
 mod queries;
 mod replication;

@@ -62,10 +62,13 @@ fn work(disk: &FaultyDisk, promise: &mut Promise, seed: u64) -> Result<(), Store
     promise.log.check(&store, &mut random)
 }
 
-fn read_back(store: &Store) -> Result<Vec<Entry>, StoreError> {
-    let (mut entries, end) = (Vec::new(), store.last_published().map_or(0, |it| it.index.0 + 1));
-    while (entries.len() as u64) < end {
-        entries.extend(store.entries(entries.len() as u64..end, 5000)?);
+/// The entries that the cleaner has left whole, as a leader reads them for a follower.
+pub fn read_back(store: &Store) -> Result<Vec<Entry>, StoreError> {
+    let next = |last: Option<LogId>| last.map_or(0, |last| last.index.0 + 1);
+    let (start, end) = (next(store.last_cleaned()), next(store.last_published()));
+    let mut entries = Vec::new();
+    while start + (entries.len() as u64) < end {
+        entries.extend(store.entries(start + entries.len() as u64..end, 5000)?);
     }
     Ok(entries)
 }

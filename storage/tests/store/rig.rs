@@ -1,9 +1,10 @@
-//! An open store with a stand-in for the engine, and tools to tamper with files.
+//! An open store with a stand-in for the engine.
 
 use std::sync::Arc;
 
 use apogee_storage::*;
 
+pub use crate::harm::{contents, flip, names, overwrite, position_of};
 use crate::model::describe;
 
 pub const MODES: [FlushMode; 2] = [FlushMode::Sync, FlushMode::Async];
@@ -102,9 +103,12 @@ impl Rig {
 
     pub fn open_on(disk: Arc<dyn Disk>, options: &Options) -> Result<Rig, StoreError> {
         let mut replayer = Replayer::default();
-        let Opened { store, writer, flusher, last, notices, .. } =
+        let Opened { store, writer, flusher, last, notices, unpublished } =
             open(disk, options.clone(), describe, &mut replayer)?;
-        let Replayer { ledger, replayed } = replayer;
+        let Replayer { mut ledger, replayed } = replayer;
+        // A replica's set turns out to have committed all that it holds.
+        store.publish(&unpublished);
+        unpublished.entries().iter().for_each(|entry| ledger.add(entry));
         assert_eq!(last.map_or(0, |last| last.index.0 + 1), u64::from(ledger.entries));
         Ok(Rig { store, writer, flusher, notices, ledger, replayed })
     }
@@ -129,34 +133,4 @@ impl Rig {
         drop(self.writer);
         self.flusher.close()
     }
-}
-
-pub fn names(disk: &dyn Disk, ending: &str) -> Vec<String> {
-    let mut names = disk.list().unwrap();
-    names.retain(|name| name.ends_with(ending));
-    names.sort();
-    names
-}
-
-pub fn contents(disk: &dyn Disk, name: &str) -> Vec<u8> {
-    let file = disk.open(name).unwrap();
-    let mut bytes = vec![0; file.length().unwrap() as usize];
-    file.read(0, &mut bytes).unwrap();
-    bytes
-}
-
-pub fn overwrite(disk: &dyn Disk, name: &str, position: usize, bytes: &[u8]) {
-    let file = disk.open(name).unwrap();
-    file.write(position as u64, bytes).unwrap();
-    file.sync().unwrap();
-}
-
-pub fn flip(disk: &dyn Disk, name: &str, position: usize) {
-    let mut byte = [0];
-    disk.open(name).unwrap().read(position as u64, &mut byte).unwrap();
-    overwrite(disk, name, position, &[byte[0] ^ 1 << (position % 8)]);
-}
-
-pub fn position_of(disk: &dyn Disk, name: &str, text: &[u8]) -> usize {
-    contents(disk, name).windows(text.len()).position(|window| window == text).unwrap()
 }

@@ -40,7 +40,7 @@ impl Source {
 }
 
 /// Returns the receiver with everything in it, and how many bytes it asked for.
-fn fetch(
+pub fn fetch(
     snapshot: &Snapshot,
     to: &FaultyDisk,
     purpose: Purpose,
@@ -64,7 +64,7 @@ fn open(disk: &FaultyDisk) -> Result<Rig, StoreError> {
     Rig::open(disk, &small(FlushMode::Sync))
 }
 
-fn restore(backup: &FaultyDisk) -> Result<FaultyDisk, StoreError> {
+pub fn restore(backup: &FaultyDisk) -> Result<FaultyDisk, StoreError> {
     // A start finishes an installation, and then refuses the folder.
     open(backup).err();
     let restored = FaultyDisk::new();
@@ -266,24 +266,28 @@ fn a_snapshot_outlives_a_cleaning_and_a_backup_follows_it() {
 
 /// Keeps the state of a checkpoint, and counts what follows it.
 #[derive(Default)]
-struct Follower(Vec<u8>, usize);
+pub struct Follower {
+    state: Vec<u8>,
+    new_entries: usize,
+    pub has_missed: bool,
+}
 
 impl Salvager for Follower {
     fn restore(&mut self, state: &[u8]) -> Result<(), String> {
-        self.0 = state.into();
+        self.state = state.into();
         Ok(())
     }
 
     fn see(&mut self, _: &Entry, is_new: bool) {
-        self.1 += usize::from(is_new);
+        self.new_entries += usize::from(is_new);
     }
 
     fn miss(&mut self) {
-        panic!("nothing is lost");
+        self.has_missed = true;
     }
 
     fn finish(&mut self, _: &Store) -> Result<Vec<u8>, StoreError> {
-        Ok(self.0.clone())
+        Ok(self.state.clone())
     }
 }
 
@@ -312,7 +316,8 @@ fn a_cleaned_store_is_sound_and_a_salvage_of_it_opens_whole_or_not_at_all() {
         let (from, to, mut follower) = (disk.clone(), target.clone(), Follower::default());
         let lost =
             salvage(Arc::new(from), Arc::new(to), describe, &mut follower, &mut |_| ())?.lost;
-        assert_eq!((lost, follower.1), (vec![], 1), "only the closing entry is new");
+        assert_eq!((lost, follower.has_missed), (vec![], false));
+        assert_eq!(follower.new_entries, 1, "only the closing entry is new");
         Ok::<_, StoreError>(())
     };
     for steps in 0.. {
