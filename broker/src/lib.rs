@@ -6,6 +6,8 @@
 
 mod codecs;
 pub mod engine;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 pub mod grpc;
 pub mod http;
 pub mod node;

@@ -7,7 +7,7 @@ mod backup;
 mod broker;
 mod cluster;
 mod metering;
-mod receipt;
+pub(crate) mod receipt;
 mod server;
 mod socket;
 mod streams;

@@ -5,8 +5,8 @@
 mod codes;
 mod connection;
 mod frame;
-#[doc(hidden)]
-pub mod fuzzing;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod groups;
 mod lookup;
 mod members;

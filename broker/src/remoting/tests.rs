@@ -1,63 +1,19 @@
 //! Seeded property tests of the decoders and encoders.
 
-use std::{collections::BTreeMap, io::Write};
+use std::io::Write;
 
 use apogee_proto::{
     batch,
     v1::{self, Codec, message::Delay},
 };
-use bytes::BufMut;
 use fastrand::Rng;
 
 use super::{
-    codes::request,
     frame::{Command, Encoding},
-    fuzzing::{Consumed, consume, decode},
-    reply::{FieldWriter, Head},
+    fuzzing::{Consumed, consume, decode, send, text},
+    reply::Head,
 };
 use crate::engine::limits::*;
-
-type Properties = BTreeMap<String, String>;
-
-fn text(random: &mut Rng) -> String {
-    let letters = ['a', 'Z', '7', ' ', '|', '"', '\\', '\n', '\0', 'é', '华', '🙂'];
-    (0..random.usize(1..12)).map(|_| random.choice(letters).unwrap()).collect()
-}
-
-fn properties(random: &mut Rng) -> Properties {
-    let names = ["UNIQ_KEY", "TAGS", "KEYS", "__SHARDINGKEY", "DELAY", "region", "区"];
-    let mut pair = |name: &str| {
-        let value = if name == "DELAY" { random.i32(-1..30).to_string() } else { text(random) };
-        random.bool().then(|| (name.to_owned(), value))
-    };
-    names.into_iter().filter_map(&mut pair).collect()
-}
-
-/// A send of one message, alone or as a batch, in either encoding.
-fn send(random: &mut Rng) -> (Vec<u8>, Consumed) {
-    let body = (0..random.usize(..40)).map(|_| random.u8(..)).collect();
-    let sent = Consumed { flag: random.i32(..), body, properties: properties(random) };
-    let text: String =
-        sent.properties.iter().map(|(name, value)| format!("{name}\u{1}{value}\u{2}")).collect();
-    let (mut code, mut body) = (request::SEND_SHORT, sent.body.clone());
-    if random.bool() {
-        (code, body) = (request::SEND_BATCH, vec![0; 12]);
-        body.put_i32(sent.flag);
-        body.put_u32(sent.body.len() as u32);
-        body.put_slice(&sent.body);
-        body.put_u16(text.len() as u16);
-        body.put_slice(text.as_bytes());
-    }
-    let fields = |out: &mut FieldWriter<'_>| {
-        out.text("b", "t");
-        out.number("h", sent.flag);
-        out.text("i", &text);
-    };
-    let encoding = if random.bool() { Encoding::Json } else { Encoding::Binary };
-    let mut frame = Vec::new();
-    Head { encoding, code, opaque: 1, flag: 0, remark: "" }.write(&mut frame, fields, &body);
-    (frame, sent)
-}
 
 fn consume_one(message: &v1::Message) -> Option<Consumed> {
     let mut bytes = Vec::new();
@@ -92,21 +48,6 @@ fn a_consumer_gets_back_every_property_however_odd_its_value() {
             .retain(|name, _| sent.properties.contains_key(name) || !added.contains(&&**name));
         assert_eq!(got, sent);
     }
-}
-
-#[test]
-fn a_garbled_send_is_refused_or_else_makes_a_sound_record() {
-    let mut random = Rng::with_seed(3);
-    let (mut accepted, mut refused) = (0, 0);
-    for _ in 0..20_000 {
-        let (mut frame, _) = send(&mut random);
-        for _ in 0..random.usize(1..4) {
-            let at = random.usize(..frame.len());
-            frame[at] = random.choice([0, 1, 2, 0x7F, 0xFF, b'"', frame[at] ^ 4]).unwrap();
-        }
-        *(if decode(&frame).is_some() { &mut accepted } else { &mut refused }) += 1;
-    }
-    assert!(accepted > 1000 && refused > 1000, "{accepted} accepted, {refused} refused");
 }
 
 #[test]

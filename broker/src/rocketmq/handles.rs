@@ -17,7 +17,7 @@ const RECEIPT_BYTES: usize = 33;
 const CHECKSUM_BYTES: usize = 8;
 
 #[derive(Clone, Copy)]
-enum Kind {
+pub enum Kind {
     Receipt,
     Transaction,
     Recall,
@@ -78,7 +78,7 @@ pub fn read_recall(topic: &str, text: &str) -> Option<String> {
     String::from_utf8(unseal(Kind::Recall, topic, text)?).ok()
 }
 
-fn seal(kind: Kind, topic: &str, mut fields: Vec<u8>) -> String {
+pub fn seal(kind: Kind, topic: &str, mut fields: Vec<u8>) -> String {
     fields.extend(checksum(kind, topic, &fields));
     URL_SAFE_NO_PAD.encode(fields)
 }

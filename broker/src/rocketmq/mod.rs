@@ -8,6 +8,8 @@
 mod answers;
 mod call;
 mod clients;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod handles;
 mod inbound;
 mod outbound;

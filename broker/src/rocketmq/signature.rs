@@ -11,13 +11,17 @@ use crate::{
 };
 
 pub(super) fn sign_in(gate: &Gate, ends: Ends, header: &str, date: &str) -> Result<Caller> {
-    let field = |name| header.split([' ', ',']).find_map(|own| own.strip_prefix(name));
-    // Some SDKs add a region and a service to the user, and Python's signs even without a user.
-    let user = field("Credential=").and_then(|own| own.split('/').next());
-    let Some(user) = user.filter(|user| !user.is_empty()) else { return gate.sign_in(ends, None) };
-    let signature = field("Signature=").filter(|_| is_date(date)).and_then(from_hex);
+    let Some((user, signature)) = read(header, date) else { return gate.sign_in(ends, None) };
     let (signed, signature) = ([date.as_bytes()], signature.unwrap_or_default());
     gate.sign_in(ends, Some(&Credentials::signed(user, &signed, &signature)))
+}
+
+/// The user, if the header names one, and the signature, if it can be one of `date`.
+pub(super) fn read<'a>(header: &'a str, date: &str) -> Option<(&'a str, Option<[u8; 20]>)> {
+    let field = |name| header.split([' ', ',']).find_map(|own| own.strip_prefix(name));
+    // Some SDKs add a region and a service to the user, and Python's signs even without a user.
+    let user = field("Credential=")?.split('/').next().filter(|user| !user.is_empty())?;
+    Some((user, field("Signature=").filter(|_| is_date(date)).and_then(from_hex)))
 }
 
 /// Were any text taken for a date, the signature of a Remoting request would pass for one of these.

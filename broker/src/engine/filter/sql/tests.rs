@@ -112,33 +112,3 @@ fn nesting_is_limited_and_length_is_not_nesting() {
     }
     assert_eq!(outcome(&("qty = 1 OR ".repeat(5000) + "qty = 12")), "TRUE");
 }
-
-#[test]
-fn any_text_is_parsed_or_refused() {
-    let pieces = [
-        "qty",
-        "'",
-        "é",
-        "1",
-        ".",
-        "e",
-        "-",
-        "(",
-        ")",
-        " AND ",
-        " NOT ",
-        " IN ",
-        " BETWEEN ",
-        "=",
-        "<",
-        "/*",
-        "*/",
-        " ",
-    ];
-    let mut random = fastrand::Rng::with_seed(3);
-    let mut text = || {
-        (0..random.usize(1..8)).map(|_| pieces[random.usize(..pieces.len())]).collect::<String>()
-    };
-    let parsed = (0..20_000).filter(|_| !outcome(&text()).starts_with("rejected")).count();
-    assert!(parsed > 100, "{parsed}");
-}

@@ -1,0 +1,3 @@
+#![no_main]
+
+apogee_fuzz::target!(ENTRIES);
