@@ -14,7 +14,7 @@ pub const SQL: Parser = Parser {
     seeds: || {
         plain_seeds([
             "TAGS IN ('paid', 'it''s') AND qty >= 12\0paid",
-            "a IS NOT NULL OR NOT (qty BETWEEN -1.5e3 AND 3000000000L) -- why\n\012",
+            "a IS NOT NULL OR NOT (qty BETWEEN -1.5e3 AND 3000000000L) -- why\n\x0012",
             "KEYS NOT CONTAINS 'é' /* or */ or a startswith '9' or a ENDSWITH '0'\09.50",
             "(a = TRUE) <> (qty < +a) AND a <= .5 AND - a > 2 AND FALSE IS NULL\0true",
         ])
