@@ -78,8 +78,8 @@ pub enum Error {
     #[error("topic {topic:?} has no queue {queue}; its queues are 0 to {}", queues - 1)]
     NoQueue { topic: String, queue: u32, queues: u32 },
     #[error(
-        "there is no transaction {0} left to decide or check; use the number that its send returned, \
-         or one that `apogee transaction ls` lists"
+        "there is no transaction {0}, or it was decided and may since have been deleted; use the \
+         number that its send returned, or one that `apogee transaction ls` lists"
     )]
     NoTransaction(MessageNumber),
     #[error("no delayed message has the id {0:?}; `apogee timer ls` lists those that are pending")]
