@@ -16,8 +16,9 @@ const SMALL_BYTES: usize = 4 << 10;
 /// A connection has stalled if it moves less than this, of what it holds, in so many sweeps.
 const PROGRESS_BYTES: usize = 256 << 10;
 const ANSWER_SWEEPS_MAX: u32 = 6;
-/// A sender gets longer, as its link may be slow and it could not tell what was stored.
-const REQUEST_SWEEPS_MAX: u32 = 20;
+/// A sender gets longer, as its link may be slow and it could not tell what was stored. That must
+/// end well before a gRPC request gives up waiting, or one waiter alone would never outlast it.
+const REQUEST_SWEEPS_MAX: u32 = 14;
 /// How much is read from a socket before the calls that it begins get to run.
 const GULP_BYTES: usize = 256 << 10;
 
