@@ -7,6 +7,7 @@ use apogee_broker::{
     node::{Caller, salvage},
 };
 use apogee_proto::v1;
+use apogee_storage::Disk as _;
 use tokio::time::sleep;
 use tracing::info;
 
@@ -14,13 +15,13 @@ use crate::{
     clients::Client,
     host::Host,
     plan::{ARCHIVE, ORDERS},
+    scheduler,
     trace::tally,
     world::world,
 };
 
 const INTERVAL: Duration = Duration::from_millis(400);
-/// A segment's header, and that of its index.
-const SEGMENT_FRAMING_BYTES: u64 = 8 << 10;
+const SEGMENT_HEADER_BYTES: u64 = 4 << 10;
 
 /// Asks the leader what is left to do, until it says that nothing is.
 async fn await_nothing<F>(left: fn(Caller) -> F)
@@ -108,12 +109,15 @@ async fn uncleaned(caller: Caller) -> Result<Option<String>> {
         return Ok(Some(format!("{orders:?}")));
     }
     // The log may take twice what is live, besides the segments that are not worth cleaning.
-    let live_bytes: u64 = topics.iter().map(|topic| topic.stored_bytes).sum();
+    let queued_bytes: u64 = topics.iter().map(|topic| topic.stored_bytes).sum();
+    let live_bytes = queued_bytes + world().model().held_bytes();
     let disk = caller.monitor()?.disk();
-    let framing_bytes = disk.segments * SEGMENT_FRAMING_BYTES;
-    let most_bytes = 2 * live_bytes + framing_bytes + 3 * world().plan.options.segment_bytes;
-    if disk.stored_bytes > most_bytes {
-        return Ok(Some(format!("{live_bytes} bytes are live of {disk:?}")));
+    let files = world().host(scheduler::host()).disk();
+    let segments = files.list().into_iter().flatten().filter(|name| name.ends_with(".log"));
+    let lengths = segments.filter_map(|name| files.open(&name).ok()?.length().ok());
+    let log_bytes: u64 = lengths.map(|bytes| bytes.saturating_sub(SEGMENT_HEADER_BYTES)).sum();
+    if log_bytes > 2 * live_bytes + 3 * world().plan.options.segment_bytes {
+        return Ok(Some(format!("{live_bytes} bytes are live of {log_bytes} in {disk:?}")));
     }
     tally("segments cleaned after the last start", disk.cleaned_segments);
     tally("bytes rewritten after the last start", disk.rewritten_bytes);

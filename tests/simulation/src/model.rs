@@ -322,6 +322,13 @@ impl Model {
         }
     }
 
+    /// The timers and half messages of the topics that keep their messages, which keep these too.
+    pub fn held_bytes(&self) -> u64 {
+        let kept = self.messages.iter().filter(|message| message.topic != ORDERS);
+        let held = kept.filter(|it| it.verdict.is_some() || it.content.delay.is_some());
+        held.map(|message| apogee_proto::batch::pushed_len(&message.content) as u64).sum()
+    }
+
     /// Every owed message of `topic` is among `ids`, which is all that the topic holds.
     pub fn check_whole(&self, topic: &str, ids: &[Id]) {
         let is_owed =
